@@ -18,8 +18,8 @@ INSTALL := $(RUN) -m pip install --quiet
 help: ## list the targets
 	@sed -n 's/^\([a-z-]*\):.*## /make \1: /p' Makefile
 
-demo: $(VENV)/.has-demo ## train on four ranks, with one bad record
-	@$(RUN) examples/demo.py $(ARGS)
+demo: $(VENV)/.has-demo ## train on four ranks with one bad record, or with FAULT=drop, divergence, drift or rollback
+	@$(RUN) examples/demo.py $(if $(FAULT),--fault="$(FAULT)") $(ARGS)
 
 test: $(VENV)/.has-test ## run the tests; the summary lists each skipped one with its reason
 	$(RUN) -m pytest -n 2 -ra $(ARGS)
@@ -27,7 +27,7 @@ test: $(VENV)/.has-test ## run the tests; the summary lists each skipped one wit
 test-fast: $(VENV)/.has-test ## run the tests of the pure layer, which take seconds
 	$(RUN) -m pytest tests/core -m pure $(ARGS)
 
-test-gpu: $(VENV)/.has-test ## run the tests that need a GPU
+test-gpu: $(VENV)/.has-test ## run the CUDA tests, on a GPU or else on the simulator
 	$(RUN) -m pytest tests/gpu $(ARGS)
 
 lint: $(VENV)/.has-test $(VENV)/.has-lint ## run ruff, mypy and import-linter

@@ -4,8 +4,9 @@
     python -m benchmarks --device cuda --quick               a short run on a GPU
     python -m benchmarks steps --models tiny --wrappers ddp --dtypes fp32 --guards none sentinel --profile
     python -m benchmarks programs --seed 7 --count 1         one generated program, with and without the sentinel
+    python -m benchmarks divergence --seed 1                 what is said of runs that diverge, and of healthy ones
 
-`flatness` and `quiet` take longest, but time nothing, so they can run on a busy machine.
+`flatness`, `quiet` and `recovery` take longest, but time nothing, so they can run on a busy machine.
 """
 
 import argparse
@@ -18,7 +19,23 @@ import time
 
 import torch
 
-from benchmarks import between, example, fake_world, growth, memory, scan, startup, steps, worker_pool, world
+from benchmarks import (
+    between,
+    example,
+    fake_world,
+    growth,
+    host_work,
+    many_tensors,
+    memory,
+    recovery,
+    recovery_cost,
+    scan,
+    startup,
+    steps,
+    worker_pool,
+    world,
+)
+from benchmarks.divergence import runner as divergence
 from benchmarks.guards import GUARDS
 from benchmarks.programs import runner
 from benchmarks.workloads import WORKLOADS
@@ -28,13 +45,20 @@ PARTS = {
     "scan": scan.run,
     "between": between.run,
     "growth": growth.run,
+    "host_work": host_work.run,
     "diagnosis": example.diagnosis,
+    "many_tensors": many_tensors.run,
+    "drift": recovery_cost.drift,
+    "drop": recovery_cost.drops,
+    "rollback": recovery_cost.copies,
+    "recovery": recovery.run,
     "startup": startup.run,
     "fake_world": fake_world.run,
     "world": world.run,
     "memory": memory.peak,
     "flatness": memory.flatness,
     "quiet": example.quiet,
+    "divergence": divergence.run,
     "programs": runner.run,
 }
 
@@ -48,11 +72,11 @@ def _parse() -> argparse.Namespace:
     parser.add_argument("--guards", nargs="+", choices=GUARDS, default=list(GUARDS), help="none is the noise floor")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--ranks", type=int, help="by default 2, or 1 on a single GPU")
-    parser.add_argument("--seconds", type=float, help="how long each row of steps and growth is timed")
+    parser.add_argument("--seconds", type=float, help="how long a row of steps, growth, drift, drop or rollback runs")
     parser.add_argument("--quick", action="store_true", help="fewer rounds and shorter runs; on a GPU, fewer models")
     parser.add_argument("--profile", action="store_true", help="with steps: add a profile of the sentinel's functions")
     parser.add_argument("--count", type=int, default=1000, help="with programs: how many")
-    parser.add_argument("--seed", type=int, default=0, help="with programs: the first one's seed")
+    parser.add_argument("--seed", type=int, default=0, help="of the first program, of divergence and of recovery")
     parser.add_argument("--bare", action="store_true", help="with programs: check bare against bare")
     args = parser.parse_args()
     if unknown := set(args.parts) - set(PARTS):
@@ -81,7 +105,7 @@ def _needs_transformers(args: argparse.Namespace) -> bool:
     for_model = any(WORKLOADS[name].needs_transformers for name in args.models)
     if "steps" in args.parts:
         return for_model or "debug_overflow" in args.guards
-    return for_model and "memory" in args.parts
+    return for_model and not {"memory", "drift", "drop", "rollback"}.isdisjoint(args.parts)
 
 
 def _hardware(device: str) -> str:

@@ -15,7 +15,10 @@ if TYPE_CHECKING:
 
 def _sentinel(job: "Job", undo: ExitStack) -> None:
     import ddp_sentinel
+    from ddp_sentinel.comm.collectives import Collectives
 
+    if job.device.type == "cuda":  # A single GPU stands for a cluster, so its steps pay for the all-reduce too.
+        Collectives.smallest_group = 1
     ddp_sentinel.wrap(job.model)
 
 

@@ -76,9 +76,12 @@ class Job:
         for remaining in reversed(range(self._setup.micro_batches)):
             inputs, targets = (tensor.to(self.device, non_blocking=True) for tensor in next(self._batches))
             with self._syncing(not remaining):
-                self._setup.workload.loss(self.model(inputs), targets).backward()
+                self.loss(inputs, targets, is_last=not remaining).backward()
         self.optimizer.step()
         self.optimizer.zero_grad()
+
+    def loss(self, inputs: Tensor, targets: Tensor, *, is_last: bool) -> Tensor:
+        return self._setup.workload.loss(self.model(inputs), targets)
 
     def _syncing(self, syncs: bool) -> contextlib.AbstractContextManager:
         if self._setup.wrapper == "ddp":

@@ -25,6 +25,7 @@ BATCH, ROUNDS = 256, 25
 SAMPLES = [(torch.randn(16), index) for index in range(BATCH)]
 RECORDS = [{"__url__": "a.tar", "__key__": str(index)} for index in range(BATCH)]
 READY = default_collate(SAMPLES)
+PACKED = READY[0].view(1, -1)
 
 
 class Idle:
@@ -54,6 +55,10 @@ def sorting(samples: list[Any]) -> Any:
     return READY if samples else sorted(samples)
 
 
+def packing(samples: list[Any]) -> Any:
+    return PACKED
+
+
 def table(samples: list[Any], collate: Any) -> DataLoader:
     return DataLoader(Table(samples), batch_sampler=itertools.repeat(list(range(BATCH))), collate_fn=collate)
 
@@ -63,6 +68,7 @@ LOADERS: dict[str, tuple[Callable[[], DataLoader], int]] = {
     "stream": (lambda: DataLoader(Stream(), batch_size=None, collate_fn=lambda item: item), 300),
     "own collate": (lambda: table(SAMPLES, in_order), 300),
     "own collate that sorts": (lambda: table(SAMPLES, sorting), 300),
+    "own collate that packs": (lambda: table(SAMPLES, packing), 30),
 }
 
 

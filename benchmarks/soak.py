@@ -1,6 +1,8 @@
 """Plant random faults over wrappers, ranks and steps, and check that each is found, blamed and skipped.
 
-python -m benchmarks.soak [--faults 1000] [--seed 0]
+Then drop, roll back and drift again and again in one job, and check that its ranks hold no more for it.
+
+python -m benchmarks.soak [--faults 1000] [--seed 0] [--cycles 200]
 """
 
 import argparse
@@ -11,7 +13,7 @@ import sys
 import time
 from collections.abc import Iterator
 
-from benchmarks import figures, worker_pool
+from benchmarks import figures, soak_recovery, worker_pool
 from benchmarks.soak_job import CAUSES, ROWS, TRANSIENT, WRAPPERS, Episode, Fault, Outcome, Rank
 
 PROBLEMS = ("missed", "false alarm", "wrong rank", "wrong sample", "unequal weights", "own failure", "hang or crash")
@@ -76,10 +78,20 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--faults", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0, help="of the first episode; each next one adds 1")
-    args, started = parser.parse_args(), time.monotonic()
+    parser.add_argument("--cycles", type=int, default=200, help="of a drop, a rollback and a drift; 0 leaves them out")
+    args = parser.parse_args()
+    if args.faults < 0 or args.cycles < 0 or not args.faults + args.cycles:
+        parser.error("--faults and --cycles must not be negative, and one must be above 0")
     if hasattr(os, "SCHED_BATCH"):  # with more ranks than cores, gloo's threads otherwise keep preempting each other
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     worker_pool.preload("benchmarks.soak_job")
+    failed = args.faults > 0 and _plant_faults(args)
+    failed |= args.cycles > 0 and soak_recovery.run(args.cycles)
+    return int(failed)
+
+
+def _plant_faults(args: argparse.Namespace) -> bool:
+    started = time.monotonic()
     sizes = [min(left, _FAULTS_AN_EPISODE) for left in range(args.faults, 0, -_FAULTS_AN_EPISODE)]
     drawn = [draw(args.seed + number, size) for number, size in enumerate(sizes)]
     counts: dict[str, collections.Counter[str]] = {wrapper: collections.Counter() for wrapper in WRAPPERS}
@@ -93,7 +105,7 @@ def main() -> int:
     figures.heading("Soak", note, "Wrapper", "Faults", *map(str.capitalize, PROBLEMS))
     for wrapper, count in counts.items():
         figures.row(wrapper, count["faults"], *(count[problem] for problem in PROBLEMS))
-    return int(any(count[problem] for count in counts.values() for problem in PROBLEMS))
+    return any(count[problem] for count in counts.values() for problem in PROBLEMS)
 
 
 if __name__ == "__main__":

@@ -76,7 +76,7 @@ def _records(episode: Episode, planted: bool) -> StackDataset:
     return StackDataset(**fields)
 
 
-def _parallel(model: Model, wrapper: str, mesh: DeviceMesh) -> nn.Module:
+def parallel(model: nn.Module, wrapper: str, mesh: DeviceMesh) -> nn.Module:
     if wrapper.startswith("ddp"):
         return nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view="views" in wrapper)
     if wrapper == "fsdp1":
@@ -86,7 +86,7 @@ def _parallel(model: Model, wrapper: str, mesh: DeviceMesh) -> nn.Module:
     return fully_shard(model, mesh=mesh)
 
 
-def _syncing(model: Any, syncs: bool) -> contextlib.AbstractContextManager:
+def syncing(model: Any, syncs: bool) -> contextlib.AbstractContextManager:
     if hasattr(model, "set_requires_gradient_sync"):
         model.set_requires_gradient_sync(syncs)
         return contextlib.nullcontext()
@@ -95,7 +95,7 @@ def _syncing(model: Any, syncs: bool) -> contextlib.AbstractContextManager:
 
 def _train(episode: Episode, mesh: DeviceMesh, watched: bool) -> tuple[list[Tensor], list[Incident]]:
     torch.manual_seed(episode.seed)
-    model, incidents = _parallel(Model(), episode.wrapper, mesh), []
+    model, incidents = parallel(Model(), episode.wrapper, mesh), []
     sentinel = ddp_sentinel.of(ddp_sentinel.wrap(model)) if watched else None
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
     batches, faults = iter(DataLoader(_records(episode, watched), ROWS)), {f.step: f for f in episode.faults}
@@ -104,7 +104,7 @@ def _train(episode: Episode, mesh: DeviceMesh, watched: bool) -> tuple[list[Tens
         spoils = watched and fault and fault.cause == TRANSIENT and dist.get_rank() in fault.ranks
         for micro_batch in range(episode.micro_batches):
             batch = next(batches)
-            with _syncing(model, episode.syncs_every_micro_batch or micro_batch == episode.micro_batches - 1):
+            with syncing(model, episode.syncs_every_micro_batch or micro_batch == episode.micro_batches - 1):
                 output = model(batch["x"], batch["boost"])
                 if spoils and micro_batch == fault.micro_batch:
                     output.register_hook(lambda gradient: gradient * math.nan)

@@ -9,6 +9,7 @@ from ddp_sentinel.version import VERSION
 
 if TYPE_CHECKING:
     from ddp_sentinel.api import of, wrap
+    from ddp_sentinel.cli.enabling import enable
     from ddp_sentinel.engine.sentinel import Sentinel
     from ddp_sentinel.metrics.collector import MetricsCollector
     from ddp_sentinel.provenance.sampler import QuarantineSampler
@@ -23,6 +24,7 @@ __all__ = [
     "Sentinel",
     "SentinelError",
     "TrainingHalted",
+    "enable",
     "of",
     "tag",
     "wrap",
@@ -32,6 +34,7 @@ __all__ = [
 _LAZY = {
     "wrap": "api",
     "of": "api",
+    "enable": "cli.enabling",
     "Sentinel": "engine.sentinel",
     "tag": "provenance.tags",
     "QuarantineSampler": "provenance.sampler",

@@ -88,7 +88,9 @@ class Options:
     """Each field is an argument of `wrap`, a variable DDP_SENTINEL_<NAME> and a flag of `sentinel-run`."""
 
     policy: str = _option(
-        "skip", _one_of("skip", "halt", "observe"), "what a bad step gets: skip its update, halt the job, or observe"
+        "skip",
+        _one_of("skip", "drop", "halt", "observe"),
+        "what a bad step gets: skip its update, drop its bad micro-batches, halt the job, or observe",
     )
     max_skips: int = _option(10, _number(int, 0), "skip at most this many steps in a row; the next bad one halts")
     spikes: str = _option(
@@ -99,6 +101,7 @@ class Options:
     spike_factor: float = _option(1000.0, _number(float, 2), "a spike is this many times the rolling median norm")
     min_scale: float = _option(2.0**-16, _number(float, 0), "halt when GradScaler's scale falls under this")
     check_eval: bool = _option(False, _switch, "report non-finite outputs under eval() or no_grad: on or off")
+    strict: bool = _option(False, _switch, "end the job if nothing is watched or protection is lost: on or off")
     diagnose: str = _option(
         "auto", _one_of("auto", "on_halt", "off"), "when to replay a bad step to find its cause: auto, on_halt or off"
     )
@@ -126,6 +129,19 @@ class Options:
     metrics_textfile: str | None = _option(
         None, _optional(_path), "also write the metrics to this file, for node_exporter"
     )
+    spike_sigma: float | None = _option(
+        None, _optional(_number(float, 1)), "a loss or norm this many standard deviations over its mean is a spike too"
+    )
+    rollback_every: int | None = _option(
+        None, _optional(_number(int, 1)), "keep a good copy on the host every so many steps, to go back to; or off"
+    )
+    max_rollbacks: int = _option(
+        3, _number(int, 0), "roll back at most this often with no good copy between; then halt"
+    )
+    drift: str = _option(
+        "observe", _one_of("observe", "halt", "off"), "what replicas that differ get: observe, halt or off"
+    )
+    drift_every: int = _option(100, _number(int, 1), "the steps between comparisons of the replicas' weights")
 
 
 FIELDS = {field.name: field for field in dataclasses.fields(Options)}

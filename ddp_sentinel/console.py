@@ -5,11 +5,13 @@ import logging
 import os
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 PREFIX = "ddp-sentinel: "
 _said: set[str] = set()
 error_count = unprotected_count = 0
+on_lost_protection: Callable[[str], None] | None = None
+"""Set by a higher layer, which can reach the other ranks."""
 _log = logging.getLogger("ddp_sentinel")
 _log.addHandler(logging.NullHandler())
 
@@ -37,10 +39,15 @@ def warn_once(topic: str, message: str) -> None:
 
 
 def lose_protection(topic: str, message: str) -> None:
-    """Count a case in which a NaN could reach the weights unseen, and tell of the first of each topic."""
+    """Count a case in which a NaN could reach the weights unseen, and tell of the first of each topic.
+
+    Under `strict` this does not return, so call it before the update that it is about.
+    """
     global unprotected_count
     unprotected_count += 1
     warn_once(topic, f"not protected: {message}")
+    if on_lost_protection:
+        on_lost_protection(message)
 
 
 def debug(error: BaseException) -> None:
@@ -48,9 +55,15 @@ def debug(error: BaseException) -> None:
         write("".join(traceback.format_exception(error)))
 
 
+def is_device_assert(error: BaseException) -> bool:
+    return "device-side assert triggered" in str(error)
+
+
 def note_failure(part: str, error: BaseException) -> None:
     """Count and log a failure of the sentinel's own. The first in each part is also printed."""
     global error_count
+    if is_device_assert(error):  # Training does not go on: the job's next kernel raises it again.
+        return
     error_count += 1
     debug(error)
     topic = f"failure in {part}"
@@ -68,10 +81,10 @@ class best_effort:
     def __enter__(self) -> None: ...
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> bool:
-        if not isinstance(error, Exception):
+        if error is None or not isinstance(error, Exception):
             return False
         note_failure(self._part, error)
-        if self._protects:
+        if self._protects and not is_device_assert(error):
             lose_protection(f"protection in {self._part}", f"without {self._part}, a bad step may reach the model")
         return True
 

@@ -34,5 +34,9 @@ class TrainingHalted(SentinelError):
         return type(self), (self.incident,)
 
 
+class ProtectionLost(BaseException):
+    """What `strict` raises in an interactive session. Like KeyboardInterrupt, it must pass `except Exception`."""
+
+
 class CannotReplay(Exception):
     """For the sentinel's own use: a step cannot be run again. The text becomes the reason of the verdict `unknown`."""

@@ -12,8 +12,8 @@ from typing import Any, get_args, get_origin
 from ddp_sentinel.errors import FormatError
 
 FORMAT = 1
-KINDS = ("non_finite", "overflow", "spike", "scale_collapse", "desync")
-VERDICTS = ("state", "unreproducible", "device", "kernel", "precision", "data", "numerics", "unknown")
+KINDS = ("non_finite", "overflow", "spike", "scale_collapse", "desync", "drift")
+VERDICTS = ("state", "divergence", "unreproducible", "device", "kernel", "precision", "data", "numerics", "unknown")
 MACHINE_VERDICTS = ("unreproducible", "device")
 EXIT_HALTED, EXIT_RETRY_ELSEWHERE = 65, 75
 MAX_FILE_BYTES, MAX_DEPTH = 64 << 20, 32
@@ -39,6 +39,8 @@ class Sample:
     together: bool = False
     """True if the step fails only when this row comes with the other listed rows."""
     tags: dict[str, Any] = field(default_factory=dict)
+    token_positions: list[tuple[int, int]] = field(default_factory=list)
+    """For a sequence: the first and last position, within this sample, of each run of tokens that is at fault."""
 
 
 @dataclass
@@ -85,6 +87,8 @@ class Culprit:
     resources: dict[str, float] = field(default_factory=dict)
     capsule: str | None = None
     """The capsule's folder, relative to the incident's, on this rank's host."""
+    pipeline_stage: int | None = None
+    """In a pipeline, the stage in which the first bad value was seen. `stage` gives the direction."""
 
 
 @dataclass
@@ -107,12 +111,23 @@ class Incident:
     halt_reason: str | None = None
     loss_scale: float | None = None
     history: dict[str, Any] = field(default_factory=dict)
-    """The run-up: `steps`, `loss` and `scale` are lists of one length; `norms` maps a rank to another such list."""
+    """The last steps: `steps`, `loss` and `scale` are lists of one length; `norms` maps a rank to another such list.
+
+    `run_up` spans the whole run.
+    """
     parameter_norms: dict[str, float] = field(default_factory=dict)
     """Unscaled norms of the reduced gradient in the bad step."""
     diagnosis: dict[str, Any] = field(default_factory=dict)
     """`seconds` and `replays`."""
     format: int = FORMAT
+    job_step: int | None = None
+    """The job's own number for this step, where a resume has set it apart from `step`."""
+    dropped: dict[str, int] = field(default_factory=dict)
+    """`micro_batches` were left out, `of` as many as all ranks had run in the step by then."""
+    skip_reason: str | None = None
+    """Under the `drop` policy: why the guilty micro-batches could not be dropped alone."""
+    restored_step: int | None = None
+    """After a rollback: the state is as it was before this step's update."""
 
     @property
     def exit_code(self) -> int:
@@ -170,6 +185,11 @@ def _numbers(value: Any) -> Any:
     if isinstance(value, list):
         return [_numbers(item) for item in value]
     return float(value) if value in _NON_FINITE else value
+
+
+def blames_data(culprit: Culprit) -> bool:
+    """Whether its samples are at fault. Under another verdict they only set the fault off."""
+    return culprit.verdict == "data" or (culprit.verdict == "unknown" and culprit.stage == "input")
 
 
 def culprit_from_dict(data: Any) -> Culprit:

@@ -35,9 +35,7 @@ def loss_per_sample(outputs: Any, labels: Tensor, num_items_in_batch: Tensor | N
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument(
-        "--model", default="distilbert/distilgpt2", help="a name on the Hugging Face NodeExporter, or a folder"
-    )
+    parser.add_argument("--model", default="distilbert/distilgpt2", help="a name on the Hugging Face Hub, or a folder")
     model = AutoModelForCausalLM.from_pretrained(parser.parse_args().model)
     with tempfile.TemporaryDirectory() as folder:
         arguments = TrainingArguments(

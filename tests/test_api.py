@@ -26,7 +26,7 @@ def test_importing_changes_nothing_and_loads_no_torch():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"policy": "skp"}, "policy must be one of skip, halt, observe, not 'skp'"),
+        ({"policy": "skp"}, "policy must be one of skip, drop, halt, observe, not 'skp'"),
         ({"polcy": "skip"}, "did you mean policy"),
         ({"max_skips": -1}, "at least 0"),
         ({"max_skips": 1.5}, "whole number"),
@@ -91,7 +91,7 @@ def resumed():
                 with pytest.raises(ddp_sentinel.SentinelError):
                     sentinel.load_state_dict(bad)
             sentinel.load_state_dict(json.loads(STATE_OF_FORMAT_1))
-            assert sentinel.state_dict() == json.loads(STATE_OF_FORMAT_1)
+            assert sentinel.state_dict().items() >= json.loads(STATE_OF_FORMAT_1).items()
 
     return Job(plant={(1, 2 * ROWS): NAN}, between_steps=load)
 

@@ -1,4 +1,4 @@
-"""Incidents and capsules that real jobs wrote with release 0.1.0. Later releases must open them: never rewrite them."""
+"""Incidents and capsules that real jobs wrote in format 1. Later releases must open them: never rewrite them."""
 
 import json
 from pathlib import Path
@@ -12,9 +12,12 @@ from ddp_sentinel.incident import Incident
 FIXTURES = Path(__file__).parent / "fixtures" / "format1"
 TELLING_TEXT = {
     "bad-weights": "head.bias",
+    "drift": "learning rates differ: 0.2 here, 0.1 on rank 0",
+    "dropped": "1 of 3 micro-batches",
     "fp16-overflow": "pow got -57472 ** 2",
     "fsdp2-backward": "sqrt got 0",
     "origin-only": "div got 0 / 0",
+    "rolled-back": "as before the update of step 5",
 }
 
 
@@ -36,6 +39,20 @@ def test_an_incident_opens_whole(run, tmp_path, capsys):
     assert_kept(json.loads(file.read_text()), Incident.load(file).to_dict())
     assert main(["show", str(FIXTURES / run)]) == main(["report", str(FIXTURES / run), "-o", f"{tmp_path}/page"]) == 0
     assert TELLING_TEXT[run] in capsys.readouterr().out and TELLING_TEXT[run] in (tmp_path / "page").read_text()
+
+
+@pytest.mark.parametrize(
+    ("run", "expected"),
+    [
+        ("drift", ("drift", "observed", {}, None)),
+        ("dropped", ("non_finite", "dropped", {"micro_batches": 1, "of": 3}, None)),
+        ("rolled-back", ("non_finite", "rolled_back", {}, 5)),
+        ("origin-only", ("non_finite", "skipped", {}, None)),
+    ],
+)
+def test_what_was_done_is_read_also_from_a_file_without_the_later_keys(run, expected):
+    [incident] = map(Incident.load, (FIXTURES / run).rglob("incident.json"))
+    assert (incident.kind, incident.action, incident.dropped, incident.restored_step) == expected
 
 
 @pytest.mark.parametrize(("run", "code_in_fp32"), [("fp16-overflow", 1), ("fsdp2-backward", 0), ("origin-only", 0)])

@@ -25,6 +25,7 @@ DEFAULTS = {
     "spike_factor": 1000.0,
     "min_scale": 2.0**-16,
     "check_eval": False,
+    "strict": False,
     "diagnose": "auto",
     "diagnose_seconds": 60.0,
     "capsules": "auto",
@@ -39,7 +40,8 @@ DEFAULTS = {
     "metrics_textfile": None,
 }
 COMMANDS = {
-    "list": "--json --out-dir",
+    "exec": "",
+    "list": "--all --json --out-dir",
     "show": "--json --out-dir",
     "report": "-o --output --out-dir",
     "replay": "--rank --device --fp32 --trace --import --out-dir",
@@ -49,10 +51,10 @@ COUNTERS = """steps skipped_steps incidents blamed verdicts scaler_overflows sca
     non_finite_evaluations own_seconds errors rank_cpu_seconds"""
 GAUGES = """last_incident_timestamp_seconds halted gradient_norm loss loss_scale steps_since_update halt_blamed
     overflow_headroom_bits gradient_underflow_ratio update_rounded_away_ratio heartbeat_timestamp_seconds
-    rank_memory_bytes host_available_memory_bytes rank_info"""
+    rank_memory_bytes host_available_memory_bytes rank_info diverging"""
 RECORDS = {
     incident.Incident: """step kind action summary culprits victims id run time model world_size halt_reason
-        loss_scale history parameter_norms diagnosis format""",
+        loss_scale history parameter_norms diagnosis format job_step""",
     incident.Culprit: """rank host device stage micro_batch parameters samples origin verdict reason advice chain
         batch candidates buffers loss gradient_norm compiled_only resources capsule""",
     incident.Sample: "index source key row source_row worker position fields together tags",
@@ -66,6 +68,7 @@ def arguments_of(function):
 
 def test_exports():
     names = "Incident MetricsCollector OptionError QuarantineSampler Sentinel SentinelError TrainingHalted of tag wrap"
+    names += " enable"
     assert set(names.split()) <= set(ddp_sentinel.__all__)
     assert all(callable(getattr(ddp_sentinel, name)) for name in ddp_sentinel.__all__)
     assert isinstance(ddp_sentinel.__version__, str)
@@ -73,6 +76,7 @@ def test_exports():
 
 def test_arguments():
     assert arguments_of(ddp_sentinel.wrap) == ["model", "options"] and arguments_of(ddp_sentinel.of) == ["model"]
+    assert arguments_of(ddp_sentinel.enable) == ["options"]
     assert arguments_of(ddp_sentinel.tag) == ["source", "details"]
     assert arguments_of(ddp_sentinel.QuarantineSampler)[:4] == ["sampler", "path", "dataset", "min_count"]
     assert arguments_of(ddp_sentinel.Sentinel.load_state_dict) == ["self", "state"]
@@ -155,10 +159,10 @@ def test_commands_and_their_flags():
 
 def test_each_option_is_an_argument_a_flag_and_a_variable():
     assert DEFAULTS.items() <= dataclasses.asdict(config.resolve({}, {})).items()
-    flags = flags_of(run_arguments.build_parser())
+    flags, of_exec = flags_of(run_arguments.build_parser()), flags_of(run_arguments.option_flags())
     assert {"--nproc", "--version", "--termination-log", "--termination_log"} <= flags
     for name in DEFAULTS:
-        assert {f"--{name}", f"--{name.replace('_', '-')}"} <= flags
+        assert {f"--{name}", f"--{name.replace('_', '-')}"} <= flags & of_exec
         with pytest.raises(ddp_sentinel.OptionError, match=f"DDP_SENTINEL_{name.upper()} must be"):
             config.resolve({}, {f"DDP_SENTINEL_{name.upper()}": "\0"})
 

@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
-from benchmarks.programs.description import RANKS, ROWS, STEPS, Program
+from benchmarks.programs.description import RANKS, ROWS, Program
 from benchmarks.programs.measures import follow
 
 FEATURES, OUTPUTS = 6, 3
 DIVISOR, RADICAND = FEATURES, FEATURES + 1
 """Two more columns of the input. A zero in the first makes a NaN in forward, and in the second only in backward."""
-_PLANTED = {"input": (0, math.nan), "forward": (DIVISOR, 0.0), "backward": (RADICAND, 0.0)}
+_PLANTED = {"input": (0, math.nan), "forward": (DIVISOR, 0.0), "backward": (RADICAND, 0.0), "spike": (0, 100.0)}
 Batch = tuple[Tensor, Tensor]
 
 
@@ -43,12 +43,12 @@ def points(batches: int, seed: int) -> Batch:
 
 
 def training_batches(program: Program, rank: int) -> Iterator[Batch]:
-    count = program.skipped_batches + STEPS * program.micro_batches + program.prefetch
+    count = program.skipped_batches + program.steps * program.micro_batches + program.prefetch
     x, y = points(count, program.seed * RANKS + rank)
     if (fault := program.fault) and fault.rank == rank:
         batch = program.skipped_batches + fault.step * program.micro_batches + fault.micro_batch
         column, value = _PLANTED[fault.cause]
-        x[batch * ROWS + program.seed % ROWS, column] = value
+        (y if fault.cause == "spike" else x)[batch * ROWS + program.seed % ROWS, column] = value
     batches = _delivered(program, _loader(program.loader, x, y, program.workers), "batches")
     if program.two_loaders:
         targets = _delivered(program, _loader("tensors", x, y), "batches")

@@ -5,14 +5,30 @@ import random
 from typing import Any, NamedTuple
 
 RANKS, STEPS, ROWS = 2, 5, 4
+EVALUATED_STEPS = 1, STEPS - 1
+_STEPS_WITH_SIGMA = 38
+"""`spike_sigma` judges no step before it has seen 32."""
 
 
 class Fault(NamedTuple):
     cause: str
-    """`input` is a NaN in the batch. `forward` and `backward` are finite inputs that make a NaN there."""
+    """`input` is a NaN in the batch. `forward` and `backward` are finite inputs that make a NaN there.
+
+    `spike` is a target that lies far out, though not so far that `spike_factor` would see it.
+    """
+
     step: int
     rank: int
     micro_batch: int
+
+
+class Upset(NamedTuple):
+    """A write to one weight, just before a step."""
+
+    kind: str
+    """`poison` writes a NaN, and `drift` a slightly different value."""
+    step: int
+    rank: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +62,10 @@ class Program:
     resume: str | None = None
     resume_step: int = 0
     fault: Fault | None = None
+    steps: int = STEPS
+    options: tuple[tuple[str, Any], ...] = ()
+    """The sentinel's."""
+    upset: Upset | None = None
 
     def __repr__(self) -> str:
         """Only what differs from the defaults."""
@@ -57,6 +77,18 @@ class Program:
         if self.fault is None or (self.wrapper == "plain" and rank != self.fault.rank):
             return None
         return self.fault.step
+
+    def may_drop(self) -> bool:
+        return dict(self.options).get("policy") == "drop" and self.fault is not None and self.fault.cause != "spike"
+
+    def undone_steps(self, rank: int) -> range:
+        """From the step of the last copy to the one that meets the poison. A resume is followed by a new copy."""
+        upset = self.upset
+        if upset is None or upset.kind != "poison" or (self.wrapper == "plain" and rank != upset.rank):
+            return range(0)
+        last = upset.step - 1
+        copied = last - last % dict(self.options)["rollback_every"]
+        return range(max(copied, self.resume_step if self.resume_step <= last else 0), upset.step + 1)
 
 
 _WRAPPER_OPTIONS = {
@@ -73,6 +105,49 @@ _WRAPPER_OPTIONS = {
 
 
 def generate(seed: int, device: str = "cpu") -> Program:
+    return _with_options(_loop(seed, device))
+
+
+def _with_options(program: Program) -> Program:
+    """These are drawn apart, so that a seed's loop does not depend on them."""
+    chance, fault, upset, steps = random.Random(f"options {program.seed}"), program.fault, None, STEPS
+    shares = {
+        ("policy", "drop"): 0.55,
+        ("rollback_every", chance.choice((1, 2, 3))): 0.5,
+        ("drift_every", 1): 0.5,
+        ("spike_sigma", 10): 0.12 * (program.rollout <= 2),
+    }
+    options = {name: value for (name, value), share in shares.items() if chance.random() < share}
+    rank, step = chance.randrange(RANKS), chance.randrange(1, STEPS)
+    if "spike_sigma" in options:
+        steps, options["spikes"] = _STEPS_WITH_SIGMA, "skip"
+        if fault and chance.random() < 0.6:
+            fault = fault._replace(cause="spike", step=steps - step)
+    if fault and options.get("policy") == "drop" and "codebook" in program.state and program.no_sync:
+        # The guilty micro-batch would spoil the codes that the later ones read.
+        fault = fault._replace(micro_batch=program.micro_batches - 1)
+    if fault is None and chance.random() < 0.7:
+        # A resume would lose the checksum that is on its way.
+        can_drift = "drift_every" in options and program.wrapper == "ddp" and program.resume_step < step
+        upsets = [Upset("drift", step - 1, rank)] * can_drift
+        upsets += [Upset("poison", step, rank)] * ("rollback_every" in options and _can_go_back(program, step))
+        upset = chance.choice(upsets) if upsets else None
+    return dataclasses.replace(program, fault=fault, steps=steps, options=tuple(options.items()), upset=upset)
+
+
+def _can_go_back(program: Program, step: int) -> bool:
+    return (
+        step != program.resume_step  # A load ends the old copies.
+        and "head" not in program.second_models  # Its optimizer holds none of the model, and is not rolled back.
+        and program.autocast != "float16"  # The scale goes back too, and the rounding depends on it.
+        # After a forward with no backward, DDP reduces even under no_sync, and the copy is made there.
+        and not (program.evaluation == "forgotten" and program.no_sync)
+        # After an evaluation FSDP may still hold gathered weights, and meet the poison a step later.
+        and not (program.evaluation and program.wrapper.startswith("fsdp") and step - 1 in EVALUATED_STEPS)
+    )
+
+
+def _loop(seed: int, device: str) -> Program:
     """Each condition here keeps out a mixture that bare torch refuses, or that has no reference."""
     chance = random.Random(seed)
 

@@ -10,8 +10,21 @@ from typing import Any, NamedTuple
 import numpy as np
 import psutil
 import torch
+from torch.utils._pytree import tree_leaves
 
 _followed: list[tuple[str, weakref.ref]] = []
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def values(thing: Any) -> np.ndarray:
+    """All its numbers in a row, for a comparison that allows for rounding."""
+    leaves = [
+        local(leaf).detach().cpu().double().numpy() if torch.is_tensor(leaf) else leaf for leaf in tree_leaves(thing)
+    ]
+    return np.concatenate([np.zeros(0), *(np.ravel(leaf) for leaf in leaves)])
 
 
 def bits(thing: Any) -> str:
@@ -23,8 +36,8 @@ def bits(thing: Any) -> str:
 
 def _bytes_of(thing: Any) -> Iterator[bytes]:
     if torch.is_tensor(thing):
-        local = getattr(thing, "_local_tensor", thing).detach().cpu().to_dense()
-        yield local.flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy().tobytes()
+        dense = local(thing).detach().cpu().to_dense()
+        yield dense.flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy().tobytes()
     elif isinstance(thing, np.ndarray):
         yield thing.tobytes()
     elif isinstance(thing, (dict, list, tuple, collections.deque)):
@@ -43,7 +56,7 @@ def follow(kind: str, thing: Any) -> None:
 
 
 def _storage_of(tensor: torch.Tensor) -> torch.UntypedStorage:
-    return getattr(tensor, "_local_tensor", tensor).untyped_storage()
+    return local(tensor).untyped_storage()
 
 
 class Census(NamedTuple):

@@ -12,6 +12,7 @@ from benchmarks.programs.comparison import Disagreement
 from benchmarks.programs.description import RANKS, Program, generate
 from benchmarks.programs.execution import AfterStep, execute
 from benchmarks.worker_pool import RankFailed, WorkerPool
+from ddp_sentinel import Incident
 
 _START_SECONDS, _HANG_SECONDS = 180, 60
 
@@ -23,6 +24,8 @@ class Pair:
         self._device = device
         self._pool: WorkerPool | None = None
         self._cleanup = contextlib.ExitStack()
+        self.actions: collections.Counter[str] = collections.Counter()
+        """How many programs have met each."""
 
     def __enter__(self) -> "Pair":
         return self
@@ -46,9 +49,13 @@ class Pair:
             bare = self._pool.call(execute, program, False, timeout=_HANG_SECONDS)
             which = "watched" if watched else "second"
             other = self._pool.call(execute, program, watched, after_step, timeout=_HANG_SECONDS)
+            if program.may_drop() and any(map(comparison.has_dropped, other)):
+                which = "bare"
+                bare = self._pool.call(execute, program, False, None, True, timeout=_HANG_SECONDS)
         except RankFailed as error:
             self._stop()
             return [Disagreement("ending", f"in the {which} run, {error}")]
+        self.actions.update({_action(incident) for outcome in other for incident in outcome.incidents})
         found = list(comparison.in_log(self._pool.log()))
         for log in Path(self._pool.folder).glob("log*"):
             os.truncate(log, 0)
@@ -57,6 +64,10 @@ class Pair:
             if watched:
                 found += comparison.in_incidents(program, rank, other[rank])
         return found
+
+
+def _action(incident: Incident) -> str:
+    return f"{incident.kind} {incident.action}" + f" ({incident.skip_reason})" * bool(incident.skip_reason)
 
 
 def report(program: Program, found: list[Disagreement]) -> str:
@@ -76,6 +87,7 @@ def run(args: argparse.Namespace) -> bool:
                 failed += 1
                 kinds.update({disagreement.kind for disagreement in found})
                 print(report(program, found), flush=True)
+    print(*(f"- {count} x {action}" for action, count in sorted(pair.actions.items())), "", sep="\n")
     by_kind = "".join(f", {count} in {kind}" for kind, count in sorted(kinds.items()))
     print(f"{failed} of {args.count} programs disagree{by_kind} ({time.monotonic() - started:.0f} s).")
     return failed > 0

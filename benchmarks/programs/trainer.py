@@ -16,7 +16,7 @@ from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from benchmarks.programs import data, models
 from benchmarks.programs.data import FEATURES, OUTPUTS, Batch
 from benchmarks.programs.description import Program
-from benchmarks.programs.measures import bits, follow
+from benchmarks.programs.measures import bits, follow, values
 
 _THREAD_SECONDS = 30
 
@@ -35,9 +35,26 @@ class Bystander:
             self.optimizer.step()
 
 
+class Remedy:
+    """The places in a step at which a reference does the sentinel's work by hand."""
+
+    def weigh(self, loss: Tensor, micro_batch: int) -> Tensor:
+        return loss
+
+    def after_reduction(self, trainer: "Trainer") -> None:
+        pass
+
+    def after_backwards(self, trainer: "Trainer") -> None:
+        pass
+
+    def after_step(self, trainer: "Trainer") -> None:
+        pass
+
+
 class Trainer:
     def __init__(self, program: Program) -> None:
         self.program, self.device_type = program, torch.device(program.device).type
+        self._remedy = Remedy()
         self.net, self.model = models.build(program)
         self.weights = list(self.model.parameters())
         for weight in self.weights:
@@ -69,13 +86,16 @@ class Trainer:
             optimizers.append(torch.optim.Adam(self.head.parameters(), 0.01))
         return optimizers
 
-    def step(self, number: int, batches: list[Batch], *, left_out: bool) -> None:
+    def step(self, number: int, batches: list[Batch], *, left_out: bool, remedy: Remedy | None = None) -> None:
         """With `left_out`, this is the skip by hand that the sentinel's is compared with."""
-        before = [buffer.clone() for buffer in self.model.buffers()] if left_out else []
+        self._remedy, is_skipped = remedy or Remedy(), left_out and remedy is None
+        before = [buffer.clone() for buffer in self.model.buffers()] if is_skipped else []
         with self._side_thread():
             self._update(batches, self.scaler if number < self.program.scaled_steps else None, left_out)
             self._zero_grad()
-        if left_out:
+        self._remedy.after_step(self)
+        self._remedy = Remedy()
+        if is_skipped:
             for buffer, value in zip(self.model.buffers(), before, strict=True):
                 buffer.data.copy_(value)
         for scheduler in self.schedulers:
@@ -126,13 +146,17 @@ class Trainer:
     def _backward(self, batches: list[Batch], scaler: Any) -> Tensor:
         for number, (x, y) in enumerate(batches, 1):
             target = self._target(x, y)
-            with self._no_sync() if self.program.no_sync and number < len(batches) else contextlib.nullcontext():
+            syncs = not self.program.no_sync or number == len(batches)
+            with contextlib.nullcontext() if syncs else self._no_sync():
                 with self._autocast():
                     output = self.model(x)
                     output = output if self.head is None else self.head(output)
                     output = output if self.gain is None else output * self.gain
-                    loss = F.mse_loss(output.float(), target) / len(batches)
+                    loss = self._remedy.weigh(F.mse_loss(output.float(), target) / len(batches), number - 1)
                 (scaler.scale(loss) if scaler else loss).backward()
+            if syncs:
+                self._remedy.after_reduction(self)
+        self._remedy.after_backwards(self)
         return loss
 
     def _target(self, x: Tensor, y: Tensor) -> Tensor:
@@ -169,12 +193,12 @@ class Trainer:
 
     @torch.no_grad()
     def _average(self) -> None:
-        values: dict[Any, Tensor] = {}
+        latest: dict[Any, Tensor] = {}
         if "ema_of_parameters" in self.program.second_models:
-            values.update(enumerate(self.weights))
+            latest.update(enumerate(self.weights))
         if "ema_of_state_dict" in self.program.second_models:
-            values.update(self.model.state_dict())
-        for key, value in values.items():
+            latest.update(self.model.state_dict())
+        for key, value in latest.items():
             self.averages[key] = 0.9 * self.averages.get(key, value) + 0.1 * value
 
     def evaluate(self, rank: int) -> None:
@@ -197,16 +221,24 @@ class Trainer:
         for part, state in zip(self._saved_parts(), checkpoint, strict=True):
             part.load_state_dict(state)
 
-    def bits(self) -> dict[str, str]:
-        bystanders = [list(each.model.parameters()) for each in (self.critic, self.probe) if each]
-        device = [] if self.device_type == "cpu" else torch.get_device_module(self.device_type).get_rng_state()
-        parts = {
+    def _computed(self) -> dict[str, Any]:
+        return {
             "weights": [self.weights, self.trained],
             "optimizer state": [list(optimizer.state.values()) for optimizer in self.optimizers],
             "buffers": list(self.model.buffers()),
-            "module attributes": self.net.attributes(),
-            "second models": [bystanders, self.averages],
+            "averages": self.averages,
             "evaluation scores": self.scores,
+        }
+
+    def values(self) -> dict[str, np.ndarray]:
+        return {name: values(part) for name, part in self._computed().items()}
+
+    def bits(self) -> dict[str, str]:
+        bystanders = [list(each.model.parameters()) for each in (self.critic, self.probe) if each]
+        device = [] if self.device_type == "cpu" else torch.get_device_module(self.device_type).get_rng_state()
+        parts = self._computed() | {
+            "module attributes": self.net.attributes(),
+            "second models": bystanders,
             "torch's generators": [torch.get_rng_state(), device],
             "Python's generator": repr(random.getstate()),
             "NumPy's generator": np.random.get_state(),

@@ -6,16 +6,24 @@ import signal
 import sys
 import threading
 from collections.abc import Iterator
+from typing import NoReturn
 
 from ddp_sentinel.incident import Incident
+from ddp_sentinel.node import closing
 
 
 def exit_now(incident: Incident) -> None:
     """For a training thread that is blocked in a collective, where no exception reaches it."""
+    closing.current().summarise(failing=True)
+    exit_with(incident.exit_code)
+
+
+def exit_with(code: int) -> NoReturn:
+    """End the process at once, with no exit handlers."""
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(Exception):
             stream.flush()
-    os._exit(incident.exit_code)
+    os._exit(code)
 
 
 @contextlib.contextmanager

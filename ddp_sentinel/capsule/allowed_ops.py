@@ -1,5 +1,6 @@
 """Which ops a capsule may call."""
 
+import functools
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -22,6 +23,7 @@ class CannotRun(SentinelError):
     """The capsule is sound, but this process cannot run it."""
 
 
+@functools.lru_cache(maxsize=4096)
 def is_allowed(name: str) -> bool:
     namespace, base, _ = name.split(".")
     return not _FOREIGN_NAMESPACES.fullmatch(namespace) and not (namespace == "aten" and base in _REFUSED)

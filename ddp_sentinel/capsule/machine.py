@@ -37,16 +37,20 @@ class Observations:
 
 
 class Machine:
-    def __init__(self, capsule: Capsule, target: Target, custom_allowed: bool, trace: bool) -> None:
+    def __init__(
+        self, capsule: Capsule, target: Target, custom_allowed: bool, trace: bool, stop: int | None = None
+    ) -> None:
+        """The instruction at `stop` and those after it do not run, and their ops need not exist here."""
         self._capsule, self._target, self._trace = capsule, target, trace
-        calls = [step for step in capsule.program if isinstance(step, OpCall)]
+        self._program = capsule.program[:stop]
+        calls = [step for step in self._program if isinstance(step, OpCall)]
         names = dict.fromkeys(call.op for call in calls)
         try:  # Check every op and every size before anything runs.
             self._ops = {name: allowed_ops.resolve(name, custom_allowed) for name in names}
             for call in calls:
                 op = self._ops[call.op]
                 allowed_ops.check_enums(op, ops.traits(op).named(call.args, call.kwargs))
-            self._memory = Memory(capsule.program, target)
+            self.memory = Memory(capsule.program, target)
         except ValueError as error:
             raise FormatError(f"cannot read the capsule {capsule.folder}: {error}") from None
         self._awaited = Counter(step.parameter for step in capsule.program if isinstance(step, Gradient))
@@ -55,7 +59,7 @@ class Machine:
         self._seen = Observations()
 
     def run(self) -> Observations:
-        for position, step in enumerate(self._capsule.program):
+        for position, step in enumerate(self._program):
             try:
                 if isinstance(step, OpCall):
                     self._call(step, position)
@@ -64,13 +68,13 @@ class Machine:
                 elif isinstance(step, Gradient):
                     self._gradient(step)
                 elif isinstance(step, Loss):
-                    loss = self._memory.fetch(step.value)
+                    loss = self.memory.fetch(step.value)
                     self._seen.loss, self._seen.loss_sha256 = shown_value(loss), digest(loss)
             except SentinelError:
                 raise
             except Exception as error:
                 raise allowed_ops.CannotRun(self._explain(step, error)) from error
-            self._memory.release(position)
+            self.memory.release(position)
         self._seen.non_finite_buffers = [name for name, tensor in self._buffers.items() if not is_finite(tensor)]
         return self._seen
 
@@ -82,14 +86,14 @@ class Machine:
 
     def _load(self, step: Load) -> None:
         data = self._capsule.blob(step.blob, step.into.dtype)
-        self._memory.store(step.into, data)
+        self.memory.store(step.into, data)
         # BatchNorm's statistics can go bad while the loss and the gradients stay finite.
         small = step.into.numel <= _WATCHED_BUFFER_ELEMENTS
         if step.name and not re.match(r"batch($|[.\[])", step.name) and small and is_finite(data):
-            self._buffers[step.name] = self._memory.fetch(step.into, writable=True)
+            self._buffers[step.name] = self.memory.fetch(step.into, writable=True)
 
     def _gradient(self, step: Gradient) -> None:
-        gradient = self._memory.fetch(step.value)
+        gradient = self.memory.fetch(step.value)
         norm = magnitude(gradient)
         self._seen.contributions.append(norm)
         self._awaited[step.parameter] -= 1
@@ -107,7 +111,7 @@ class Machine:
         # The random numbers of a seed depend on the device and the dtype, so draw them as the job did.
         as_recorded = traits.draws and step.rng is not None and step.rng[0].type in ("cpu", self._target.device.type)
         fetched = {
-            name: self._memory.fetch(value, writable=name in traits.written)
+            name: self.memory.fetch(value, writable=name in traits.written)
             for name, value in traits.named(step.args, step.kwargs)
         }
         if "pin_memory" in fetched:
@@ -117,8 +121,8 @@ class Machine:
             result = self._draw(op, step, fetched) if as_recorded else self._invoke(op, step, fetched)
         tensors = list(parts_in(result))
         for view, tensor in zip(step.results, tensors, strict=False):
-            if view is not None and self._memory.is_needed_after(view, position):
-                self._memory.store(view, tensor)
+            if view is not None and self.memory.is_needed_after(view, position):
+                self.memory.store(view, tensor)
         if self._trace and not all(map(is_finite, [*tensors, *instances_in([fetched.get(n) for n in traits.written])])):
             self._seen.non_finite_calls.append(step)
 

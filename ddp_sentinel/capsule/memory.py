@@ -14,7 +14,7 @@ from ddp_sentinel.capsule.values import Sparse, View, check_tensor_size
 from ddp_sentinel.compat.trees import instances_in
 
 _WIDER = {torch.float16: torch.float32, torch.bfloat16: torch.float32, torch.complex32: torch.complex64}
-_ALIGNMENT = 512  # Kernels choose their path, and so their rounding, by the alignment of their operands.
+ALIGNMENT = 512  # Kernels choose their path, and so their rounding, by the alignment of their operands.
 _ZEROED_BYTES = 1 << 30
 
 
@@ -60,8 +60,8 @@ class Memory:
                 if view.storage is None:
                     continue
                 start, end = view.byte_range
-                extent = self._extents.setdefault(view.storage, _Extent(start - start % _ALIGNMENT, end))
-                extent.start, extent.end = min(extent.start, start - start % _ALIGNMENT), max(extent.end, end)
+                extent = self._extents.setdefault(view.storage, _Extent(start - start % ALIGNMENT, end))
+                extent.start, extent.end = min(extent.start, start - start % ALIGNMENT), max(extent.end, end)
                 extent.dtypes.add(view.dtype)
                 extent.last_use = position
         for storage, extent in self._extents.items():

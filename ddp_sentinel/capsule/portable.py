@@ -17,10 +17,15 @@ _SOFTMAX = ("aten._softmax.default", "aten._log_softmax.default")
 _SOFTMAX_BACKWARD = ("aten._softmax_backward_data.default", "aten._log_softmax_backward_data.default")
 
 
+def is_attention(name: str) -> bool:
+    """Whether the op is a fused kernel of scaled_dot_product_attention, or the backward of one."""
+    return name.rpartition(".")[0].removesuffix("_backward") in _ATTENTION
+
+
 def stand_in(op: Any, other_device: bool, fp32: bool) -> Callable[..., Any] | None:
     """What to call instead of an op that would fail, or whose backward would, on this target."""
     name = str(op).rpartition(".")[0]
-    if name.removesuffix("_backward") in _ATTENTION and (other_device or (fp32 and "for_cpu" not in name)):
+    if is_attention(str(op)) and (other_device or (fp32 and "for_cpu" not in name)):
         return functools.partial(_attention_backward if name.endswith("_backward") else _attention_forward, op)
     if str(op) in _SOFTMAX and (other_device or fp32):  # Only CUDA fuses the cast, and only from fp16.
         return lambda tensor, dim, half_to_float: op(tensor.float() if half_to_float else tensor, dim, False)

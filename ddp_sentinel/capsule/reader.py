@@ -86,6 +86,7 @@ class _Manifest:
     rng: dict[str, _NamedTensor]
     program_sha256: str
     blobs: list[tuple[int, str]]
+    origin: int | None = None
 
 
 class Capsule:
@@ -113,6 +114,10 @@ class Capsule:
             self._batch, self._rng = self._named(manifest.batch), self._named(manifest.rng)
             self._check_size()
             self.program = [self._instruction(json.loads(line)) for line in self._program(manifest.program_sha256)]
+            self.origin = len(self.program) - 1 if self.holds == "op" else manifest.origin
+            """The position of the incident's origin op in `program`, if the capsule gives it."""
+            if self.origin is not None:
+                expect(self.program[whole(self.origin)], OpCall)
         except FormatError:
             raise
         except _MALFORMED as error:

@@ -2,9 +2,7 @@
 
 import contextlib
 import functools
-import itertools
 import math
-import os
 import threading
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -16,11 +14,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ddp_sentinel import console
 from ddp_sentinel.capsule import allowed_ops, values
+from ddp_sentinel.capsule.origin_mark import OriginMark, users_line
 from ddp_sentinel.capsule.transcript import Transcript
 from ddp_sentinel.capsule.values import Unrecordable
 from ddp_sentinel.capsule.writer import Contents, OverLimit, Writer, digest
-from ddp_sentinel.compat import frames, ops
-from ddp_sentinel.compat.tensors import holds_data, is_wrapper
+from ddp_sentinel.compat import ops
+from ddp_sentinel.compat.tensors import holds_data, is_wrapper, past_modes
 from ddp_sentinel.compat.trees import instances_in, map_arguments
 from ddp_sentinel.probes.choice import is_called_by_wrapper
 
@@ -40,8 +39,12 @@ class CapsuleRecorder(TorchDispatchMode):
         names: Mapping[int, str] | None = None,
         max_bytes: float = math.inf,
         deadline: float = math.inf,
+        origin: OriginMark | None = None,
     ) -> None:
         super().__init__()
+        self._origin = origin
+        self._origin_position: int | None = None
+        self._order = 0
         self.failure: str | None = None
         """Why no capsule was saved."""
         self._names = {id(tensor): f"batch{_path(name)}" for name, tensor in contents.batch.items()} | dict(names or {})
@@ -59,16 +62,27 @@ class CapsuleRecorder(TorchDispatchMode):
         kwargs = kwargs or {}
         if self._writer is None or getattr(self._thread, "busy", False):
             return func(*args, **kwargs)
-        call = None
+        if ops.only_views(func, args) and id(args[0]) not in self._names:
+            self._order += 1
+            with past_modes():
+                return func(*args, **kwargs)
+        call = fit = None
         with self._bookkeeping():
-            self._watch_parameters([args, kwargs])
+            self._watch_parameters([*args, *kwargs.values()])
             if any(map(is_wrapper, types)):
                 return NotImplemented  # The subclass unwraps itself, and its ops on plain tensors come back here.
             call = self._before(func, args, kwargs)
+            self._order += 1
+            if call is not None and self._origin is not None:
+                fit = self._origin.fit(func, args, kwargs, self._order)
         result = func(*args, **kwargs)
         if self._writer is not None:
             with self._bookkeeping():
+                position = self._writer.instructions
                 self._after(func, args, kwargs, call, result)
+                written = self._writer.instructions > position
+                if fit and written and self._origin and self._origin.accepts(fit, func, args, kwargs, result):
+                    self._origin_position = position
         return result
 
     def __exit__(self, *exception: Any) -> None:
@@ -117,7 +131,8 @@ class CapsuleRecorder(TorchDispatchMode):
         assert self._writer is not None
         accelerators = [device for device, _ in self._transcript.devices.most_common() if device != "cpu"]
         device = accelerators[0] if accelerators else "cpu"
-        self._writer.commit(holds=holds, device=device, recorded=recorded, left_out=dict(self._left_out))
+        origin = self._origin_position
+        self._writer.commit(holds=holds, device=device, recorded=recorded, left_out=dict(self._left_out), origin=origin)
         self._writer = None
 
     @contextlib.contextmanager
@@ -143,7 +158,7 @@ class CapsuleRecorder(TorchDispatchMode):
         if not hasattr(func, "_schema"):  # A higher-order op, whose arguments are Python functions.
             self._left_out[str(func)] += 1
             return None
-        traits, tensors = ops.traits(func), list(instances_in([args, kwargs]))
+        traits, tensors = ops.traits(func), instances_in([args, kwargs])
         repeatable = traits.computes and not traits.blank and allowed_ops.is_allowed(traits.name)
         if not repeatable or not all(map(holds_data, tensors)):
             return None
@@ -151,7 +166,7 @@ class CapsuleRecorder(TorchDispatchMode):
             # FSDP's casts of activations belong to the step. Its copies of shards into and out of buffers do not.
             if is_called_by_wrapper() and not (tensors and self._transcript.can_rebuild(tensors)):
                 return None
-            return {**self._transcript.begin_call(traits, args, kwargs), "at": _users_line()}
+            return {**self._transcript.begin_call(traits, args, kwargs), "at": users_line()}
         except Unrecordable:
             self._left_out[traits.name] += 1
             return None
@@ -210,11 +225,3 @@ def _local(value: Any) -> Any:
     while is_wrapper(type(value)):
         value = getattr(value, value.__tensor_flatten__()[0][0])
     return value
-
-
-def _users_line() -> str | None:
-    """An op of backward has none."""
-    for frame in itertools.takewhile(lambda frame: not frames.starts_backward(frame), frames.stack()):
-        if frames.is_users(frame.f_code.co_filename):
-            return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
-    return None

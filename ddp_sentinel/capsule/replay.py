@@ -1,8 +1,9 @@
 """Rerun a capsule in this process, and check whether its fault came back."""
 
+import contextlib
 import importlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -36,22 +37,30 @@ def replay(
         bad = [name for name, tensor in capsule.batch().items() if not is_finite(tensor)]
         state = f"has non-finite values in {some(bad, 4)}" if bad else "is finite"
         raise CannotRun(f"it holds no weights and no op, only the batch, which {state}. capsules=full saves the step")
+    with as_in_the_job(capsule, device, fp32, imports) as (target, refused):
+        seen = Machine(capsule, target, custom_allowed=bool(imports), trace=trace or capsule.holds == "op").run()
+    reproduced, finding = _check_op(capsule, seen) if capsule.holds == "op" else _check_step(capsule, seen)
+    same_bits = None if capsule.holds == "op" else _has_same_bits(capsule, seen)
+    return Rerun(reproduced, finding, target.device, same_bits, seen, _notes(capsule, target, seen, refused))
+
+
+@contextlib.contextmanager
+def as_in_the_job(
+    capsule: Capsule, device: str | None, fp32: bool, imports: Sequence[str]
+) -> Iterator[tuple[Target, list[str]]]:
+    """Prepare this process for the capsule's ops. Yields where they run, and the settings that torch refused."""
     for module in imports:
         try:
             importlib.import_module(module)
         except (Exception, SystemExit) as error:
             raise CannotRun(f"importing {module} failed: {type(error).__name__}: {error}") from error
     target = Target(capsule.device, _choose_device(capsule.device, device), fp32)
-    machine = Machine(capsule, target, custom_allowed=bool(imports), trace=trace or capsule.holds == "op")
     accelerators = [] if target.device.type == "cpu" else [target.device]
     with (
         settings.applied(capsule.settings | (settings.FULL_PRECISION if fp32 else {})) as refused,
         torch.random.fork_rng(accelerators, device_type=target.device.type if accelerators else "cuda"),
     ):
-        seen = machine.run()
-    reproduced, finding = _check_op(capsule, seen) if capsule.holds == "op" else _check_step(capsule, seen)
-    same_bits = None if capsule.holds == "op" else _has_same_bits(capsule, seen)
-    return Rerun(reproduced, finding, target.device, same_bits, seen, _notes(capsule, target, seen, refused))
+        yield target, refused
 
 
 def _choose_device(recorded: torch.device, asked: str | None) -> torch.device:
@@ -111,6 +120,12 @@ def _notes(capsule: Capsule, target: Target, seen: Observations, refused: list[s
     only_finiteness_counts = capsule.holds == "step" and capsule.norm_limit is None and not seen.non_finite_buffers
     if only_finiteness_counts and all(map(math.isfinite, recorded)):
         notes.append("the loss and the gradients were also finite when the job repeated this step to record it")
+    return notes + differences(capsule, target, seen, refused)
+
+
+def differences(capsule: Capsule, target: Target, seen: Observations, refused: list[str]) -> list[str]:
+    """Why the values that were computed here may differ from the job's."""
+    notes = []
     if target.moved:
         notes.append(f"it was recorded on {capsule.device}, whose kernels differ from those of {target.device}")
     here = settings.versions()

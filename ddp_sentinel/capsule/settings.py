@@ -1,43 +1,63 @@
 """Process-wide switches that change what an op computes."""
 
 import contextlib
+import functools
 import platform
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+import warnings
+from collections.abc import Callable, Container, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
 
 from ddp_sentinel.capsule.values import constant
 from ddp_sentinel.version import VERSION
 
-Switch = tuple[Callable[[], Any], Callable[[Any], object]]
 FULL_PRECISION = {"float32_matmul_precision": "highest", "cudnn_allow_tf32": False}
 _MATMUL = torch.backends.cuda.matmul
 
 
-def _attribute(owner: Any, name: str) -> Switch:
-    return lambda: getattr(owner, name), lambda value: setattr(owner, name, value)
+class Switch(NamedTuple):
+    read: Callable[[], Any]
+    write: Callable[[Any], object]
+    statement: str
+    """The Python that sets it, with braces for the value."""
 
 
-_SWITCHES: dict[str, Switch] = {
-    "float32_matmul_precision": (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
-    "cudnn_allow_tf32": _attribute(torch.backends.cudnn, "allow_tf32"),
-    "cudnn_enabled": _attribute(torch.backends.cudnn, "enabled"),
-    "cudnn_benchmark": _attribute(torch.backends.cudnn, "benchmark"),
-    "cudnn_deterministic": _attribute(torch.backends.cudnn, "deterministic"),
-    "mkldnn_enabled": _attribute(torch.backends.mkldnn, "enabled"),
-    "fp16_reduced_precision_reduction": _attribute(_MATMUL, "allow_fp16_reduced_precision_reduction"),
-    "bf16_reduced_precision_reduction": _attribute(_MATMUL, "allow_bf16_reduced_precision_reduction"),
-    "deterministic_debug_mode": (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
-    "default_dtype": (lambda: str(torch.get_default_dtype()), lambda name: torch.set_default_dtype(constant(name))),
+def _attribute(path: str) -> Switch:
+    *owners, name = path.split(".")
+    owner = functools.reduce(getattr, owners, torch.backends)
+    return Switch(
+        lambda: getattr(owner, name), lambda value: setattr(owner, name, value), f"torch.backends.{path} = {{!a}}"
+    )
+
+
+def _functions(name: str) -> Switch:
+    return Switch(getattr(torch, f"get_{name}"), getattr(torch, f"set_{name}"), f"torch.set_{name}({{!a}})")
+
+
+_SWITCHES = {
+    "float32_matmul_precision": _functions("float32_matmul_precision"),
+    "cudnn_allow_tf32": _attribute("cudnn.allow_tf32"),
+    "cudnn_enabled": _attribute("cudnn.enabled"),
+    "cudnn_benchmark": _attribute("cudnn.benchmark"),
+    "cudnn_deterministic": _attribute("cudnn.deterministic"),
+    "mkldnn_enabled": _attribute("mkldnn.enabled"),
+    "fp16_reduced_precision_reduction": _attribute("cuda.matmul.allow_fp16_reduced_precision_reduction"),
+    "bf16_reduced_precision_reduction": _attribute("cuda.matmul.allow_bf16_reduced_precision_reduction"),
+    "deterministic_debug_mode": _functions("deterministic_debug_mode"),
+    "default_dtype": Switch(
+        lambda: str(torch.get_default_dtype()),
+        lambda name: torch.set_default_dtype(constant(name)),
+        "torch.set_default_dtype({})",
+    ),
     # The order of a CPU reduction, and so its bits, depend on this.
-    "threads": (torch.get_num_threads, lambda number: torch.set_num_threads(min(number, 1024))),
+    "threads": _functions("num_threads")._replace(write=lambda number: torch.set_num_threads(min(number, 1024))),
 }
 
 
 def current() -> dict[str, Any]:
     found = {}
-    for name, (read, _) in _SWITCHES.items():
+    for name, (read, _, _) in _SWITCHES.items():
         # The TF32 getters raise once a script has used torch's newer, per-backend switches.
         with contextlib.suppress(RuntimeError, AttributeError):
             found[name] = read()
@@ -52,14 +72,24 @@ def applied(settings: Mapping[str, Any]) -> Iterator[list[str]]:
     """Set the switches for a while. Yields the names of those that this torch would not take."""
     before, refused = current(), []
     with contextlib.ExitStack() as restore:
-        for name, (_, write) in _SWITCHES.items():
+        for name, (read, write, _) in _SWITCHES.items():
             if name in settings and name in before and settings[name] != before[name]:
                 try:
-                    write(settings[name])
+                    with warnings.catch_warnings():
+                        warnings.simplefilter("ignore")  # torch only warns of some bad values, and quotes them raw.
+                        write(settings[name])
                     restore.callback(write, before[name])
+                    taken = read() == settings[name]
                 except (RuntimeError, TypeError, ValueError):
+                    taken = False
+                if not taken:
                     refused.append(name)
         yield refused
+
+
+def statements(names: Container[str]) -> list[str]:
+    """Python that sets these switches as they are now. The values are torch's, so no capsule's text is in it."""
+    return [_SWITCHES[name].statement.format(value) for name, value in current().items() if name in names]
 
 
 def versions() -> dict[str, Any]:

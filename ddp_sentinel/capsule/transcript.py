@@ -13,10 +13,11 @@ from typing import Any
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from ddp_sentinel.capsule.values import Unrecordable, View, encode, encode_view, parts, parts_in
+from ddp_sentinel.capsule.values import Unrecordable, View, check_recordable, encode, encode_view, parts, parts_in
 from ddp_sentinel.capsule.writer import Writer
 from ddp_sentinel.compat import rng
 from ddp_sentinel.compat.ops import OpTraits
+from ddp_sentinel.compat.tensors import past_modes
 from ddp_sentinel.compat.trees import instances_in
 
 
@@ -82,7 +83,7 @@ class Transcript:
 
     def begin_call(self, traits: OpTraits, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
         """Store the constants that the op is about to read, and return its instruction, still without results."""
-        encode([*args, *kwargs.values()], _checked_view)  # This raises before anything is written.
+        check_recordable([*args, *kwargs.values()])  # This raises before anything is written.
         encoded = {}
         # What is read comes first: an argument that is overwritten may alias it.
         for name, value in sorted(traits.named(args, kwargs), key=lambda pair: pair[0] in traits.overwritten):
@@ -99,29 +100,31 @@ class Transcript:
         return call
 
     def end_call(self, call: dict[str, Any], result: Any) -> None:
-        views = []
-        for part in parts_in(result):
-            storage = self._storage(part)
+        views, results = [], [(part, self._storage(part)) for part in parts_in(result)]
+        for part, storage in results:
             view = View.of(part, storage.number)
             known = storage.complete or storage.ranges or storage.views
             views.append(None if known or not view.numel else encode_view(view))
             self.devices[str(part.device)] += 1
         # This needs a second pass, since several results may share a new storage.
-        for part, encoded in zip(parts_in(result), views, strict=True):
-            self._storage(part).complete |= encoded is not None
+        for (_, storage), encoded in zip(results, views, strict=True):
+            storage.complete |= encoded is not None
         self._writer.add_instruction({**call, "results": views})
 
     def read(self, tensor: torch.Tensor) -> View:
-        if not _checked_view(tensor).numel:
+        if not tensor.numel():
             return _shape_of(tensor)
         storage = self._storage(tensor)
         view = View.of(tensor, storage.number)
         if not storage.holds(view):
+            check_recordable(tensor)
             # Only what is read is stored: the batch may be a few columns of the whole data set.
             window = view.flat() if _is_gapless(view) else view.unexpanded()
             memory = tensor.untyped_storage()
-            raw = torch.empty(0, dtype=view.dtype, device=view.device)
-            blob = self._writer.add_blob(raw.set_(memory, window.offset, window.shape, window.stride))  # type: ignore[call-overload]
+            with past_modes():
+                raw = torch.empty(0, dtype=view.dtype, device=view.device)
+                raw.set_(memory, window.offset, window.shape, window.stride)  # type: ignore[call-overload]
+            blob = self._writer.add_blob(raw)
             name = self._names.get((StorageWeakRef(memory), view.offset))
             self._writer.add_instruction({"do": "load", "into": encode_view(window), "blob": blob, "name": name})
             storage.add(window)
@@ -140,15 +143,14 @@ class Transcript:
     def _storage(self, tensor: torch.Tensor) -> _Storage:
         memory = tensor.untyped_storage()
         key, allocation = StorageWeakRef(memory), (memory.data_ptr(), memory.nbytes())
-        if key not in self._storages or self._storages[key].allocation != allocation:
-            self._storages[key] = _Storage(self._count, allocation)
+        if (storage := self._storages.get(key)) is None or storage.allocation != allocation:
+            storage = self._storages[key] = _Storage(self._count, allocation)
             self._count += 1
-        return self._storages[key]
+        return storage
 
     def _random_state(self, arguments: list[Any]) -> list[Any]:
-        generator = next(instances_in(arguments, torch.Generator), None)
-        if generator is not None:
-            return [str(generator.device), self._writer.add_blob(generator.get_state())]
+        if generators := instances_in(arguments, torch.Generator):
+            return [str(generators[0].device), self._writer.add_blob(generators[0].get_state())]
         devices = [*instances_in(arguments, torch.device), *(tensor.device for tensor in instances_in(arguments))]
         device = devices[0] if devices else torch.device("cpu")
         return [str(device), self._writer.add_blob(rng.state_of(device))]
@@ -156,14 +158,3 @@ class Transcript:
 
 def _shape_of(tensor: torch.Tensor) -> View:
     return dataclasses.replace(View.of(tensor, None), offset=0)
-
-
-def _checked_view(tensor: torch.Tensor) -> View:
-    view, memory = View.of(tensor, None), tensor.untyped_storage()
-    try:
-        backed = not view.numel or (memory.data_ptr() and view.byte_range[1] <= memory.nbytes())
-    except RuntimeError:
-        backed = False
-    if not backed:
-        raise Unrecordable("a tensor with no memory behind it")
-    return view

@@ -1,12 +1,15 @@
 """Ops' arguments as JSON. A tensor is a view of a numbered storage, so aliases and memory formats survive."""
 
+import contextlib
 import math
+import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
+from ddp_sentinel.compat.tensors import holds_data, past_modes
 from ddp_sentinel.compat.trees import instances_in
 from ddp_sentinel.incident import typed
 
@@ -53,8 +56,7 @@ class View:
     @property
     def span(self) -> int:
         """The number of elements from the first to the last, gaps included."""
-        reach = sum((size - 1) * step for size, step in zip(self.shape, self.stride, strict=True))
-        return reach + 1 if self.numel else 0
+        return 0 if 0 in self.shape else sum(map(operator.mul, self.shape, self.stride)) - sum(self.stride) + 1
 
     @property
     def byte_range(self) -> tuple[int, int]:
@@ -94,11 +96,16 @@ def parts_in(value: Any) -> Iterator[torch.Tensor]:
 
 def magnitude(tensor: torch.Tensor) -> float:
     """The 2-norm, summed in fp64 so that it is finite exactly if the values are. Syncs with the device."""
-    dense = parts(tensor.detach().coalesce() if tensor.is_sparse else tensor.detach())[-1]
+    with past_modes() if holds_data(tensor) else contextlib.nullcontext():
+        return _magnitude(parts(tensor.detach().coalesce() if tensor.is_sparse else tensor.detach())[-1])
+
+
+def _magnitude(dense: torch.Tensor) -> float:
     if dense.is_complex():
         dense = torch.view_as_real(dense.resolve_conj())
     norms = []
-    for chunk in dense.reshape(-1).split(_MEASURE_CHUNK):
+    flat = dense.reshape(-1)
+    for chunk in flat.split(_MEASURE_CHUNK) if len(flat) > _MEASURE_CHUNK else (flat,):
         wide = (chunk.cpu() if chunk.is_mps else chunk).double()
         peak = float(wide.abs().max()) if wide.numel() else 0.0
         norms.append(peak * float((wide / peak).norm()) if 0 < peak < math.inf else peak)
@@ -131,6 +138,27 @@ def encode(value: Any, view_of: Callable[[torch.Tensor], View]) -> Any:
             return views[0]
         return {"sparse": [str(value.layout), list(value.shape), value.is_sparse and value.is_coalesced(), views]}
     raise Unrecordable(type(value).__name__)
+
+
+def check_recordable(value: Any) -> None:
+    """Raise Unrecordable unless `encode` takes it and all its tensors can be read."""
+    if isinstance(value, (list, tuple)):
+        for item in value:
+            check_recordable(item)
+    elif not isinstance(value, torch.Tensor):
+        encode(value, lambda tensor: View.of(tensor, None))
+    elif not all(map(_has_memory, parts(value))):
+        raise Unrecordable("a tensor with no memory behind it")
+
+
+def _has_memory(tensor: torch.Tensor) -> bool:
+    if not (count := tensor.numel()):
+        return True
+    memory, span = tensor.untyped_storage(), count if tensor.is_contiguous() else View.of(tensor, None).span
+    try:
+        return bool(memory.data_ptr()) and (tensor.storage_offset() + span) * tensor.itemsize <= memory.nbytes()
+    except RuntimeError:
+        return False
 
 
 def encode_view(view: View) -> dict[str, Any]:

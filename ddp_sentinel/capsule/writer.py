@@ -26,6 +26,7 @@ MANIFEST, PROGRAM, TENSORS = "capsule.json", "program.jsonl", "tensors.bin"
 MAX_TEXT_BYTES = 256 << 20
 """The largest manifest or program that a reader opens."""
 _CHUNK_BYTES = 1 << 25
+_COMPACT = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False)
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ def memory_of(tensor: torch.Tensor) -> memoryview:
 
 
 def on_host(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().resolve_conj().resolve_neg().cpu().contiguous()
+    return (tensor.detach() if tensor.requires_grad else tensor).resolve_conj().resolve_neg().cpu().contiguous()
 
 
 def digest(tensor: torch.Tensor) -> str:
@@ -66,6 +67,7 @@ class Writer:
     def __init__(self, folder: Path, contents: Contents, max_bytes: float, deadline: float) -> None:
         self._folder, self._contents, self._max_bytes, self._deadline = folder, contents, max_bytes, deadline
         self._size = 0
+        self.instructions = 0
         self._blobs: dict[str, tuple[int, int]] = {}
         """The number and size of each blob, by its checksum."""
         self._program_hash = hashlib.sha256()
@@ -100,12 +102,13 @@ class Writer:
         return self._blobs[key][0]
 
     def add_instruction(self, instruction: dict[str, Any]) -> None:
-        line = json.dumps(instruction, separators=(",", ":"), allow_nan=False).encode() + b"\n"
+        line = _COMPACT.encode(instruction).encode() + b"\n"
         self._spend(len(line))
         if self._program.tell() + len(line) > MAX_TEXT_BYTES:
             raise OverLimit(f"its program would be larger than {MAX_TEXT_BYTES >> 20} MiB")
         self._program_hash.update(line)
         self._program.write(line)
+        self.instructions += 1
 
     def commit(self, **facts: Any) -> None:
         contents = self._contents

@@ -1,1 +1,1 @@
-"""The commands: sentinel-run, its in-worker bootstrap, and ddp-sentinel."""
+"""The commands: sentinel-run, ddp-sentinel, and the hooks that they and `enable` set inside a worker."""

@@ -1,7 +1,7 @@
-"""Inside a worker of `sentinel-run`: turn the sentinel on for whichever wrapper the script builds.
+"""Inside a Python that has the sentinel turned on: watch whichever wrapper or optimizer the script builds.
 
 Nothing here imports torch. A script may set variables that torch reads at import, so the hooks wait until the
-script imports torch.
+script imports torch. The rest of the sentinel is loaded only when one of them fires, so a helper never pays for it.
 """
 
 import functools
@@ -15,17 +15,17 @@ from ddp_sentinel import console
 from ddp_sentinel.cli.import_hooks import ImportHooks
 from ddp_sentinel.compat.patches import PERMANENT
 from ddp_sentinel.probes import LIBRARIES
+from ddp_sentinel.provenance import data_files
 
 STARTUP_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
+_WORKERS_ONLY = "DDP_SENTINEL_WORKERS_ONLY"
+_LOADERS = {
+    "torch.utils.data.dataloader": "DataLoader",
+    "torchdata.stateful_dataloader.stateful_dataloader": "StatefulDataLoader",
+}
 
 UNSUPPORTED_CLASSES = {
     "torch.nn.parallel.data_parallel": ("DataParallel", "nn.DataParallel", "use DistributedDataParallel"),
-    "torch.distributed.pipelining.schedules": (
-        "_PipelineSchedule",
-        "a pipeline schedule",
-        "its stages do not agree on a bad step",
-    ),
-    "deepspeed.runtime.engine": ("DeepSpeedEngine", "DeepSpeed's engine", "it reduces gradients in its own way"),
     "megatron.core.distributed.distributed_data_parallel": (
         "DistributedDataParallel",
         "Megatron's DistributedDataParallel",
@@ -34,12 +34,19 @@ UNSUPPORTED_CLASSES = {
 }
 
 
-def add_to_path(environ: MutableMapping[str, str]) -> None:
-    """Have every Python that starts with these variables call `install`."""
+def add_to_path(environ: MutableMapping[str, str], *, workers_only: bool = False) -> None:
+    """Have every Python that starts with these variables call `install`.
+
+    With `workers_only`, the first to import torch is known to be the rank, and leaves its own children alone.
+    """
+    remove_from_path(environ)
     environ["PYTHONPATH"] = os.pathsep.join(filter(None, [STARTUP_FOLDER, environ.get("PYTHONPATH")]))
+    if workers_only:
+        environ[_WORKERS_ONLY] = "1"
 
 
 def remove_from_path(environ: MutableMapping[str, str]) -> None:
+    environ.pop(_WORKERS_ONLY, None)
     entries = environ.get("PYTHONPATH", "").split(os.pathsep)
     if STARTUP_FOLDER in entries:
         environ["PYTHONPATH"] = os.pathsep.join(entry for entry in entries if entry != STARTUP_FOLDER)
@@ -47,25 +54,59 @@ def remove_from_path(environ: MutableMapping[str, str]) -> None:
             del environ["PYTHONPATH"]
 
 
-def install() -> None:
-    if any(isinstance(finder, ImportHooks) for finder in sys.meta_path):
-        return
+@functools.cache
+def install() -> ImportHooks:
     hooks = ImportHooks()
     sys.meta_path.insert(0, hooks)
     for library in LIBRARIES:
-        hooks.after_import(library.module, functools.partial(_hook_entry, library.entry))
+        for entry in library.entries:
+            hooks.after_import(library.module, functools.partial(_hook_entry, entry))
     for module, (name, title, remark) in UNSUPPORTED_CLASSES.items():
         warn = functools.partial(_warn_unwatched, f"{title} is not supported, so it is not watched: {remark}")
         hooks.after_import(module, functools.partial(_after_init, name, warn))
-    hooks.after_import("torch", lambda _: hooks.after_own_imports(_prepare))
+    hooks.after_import("datasets.builder", functools.partial(_after_init, "DatasetBuilder", data_files.note_builder))
+    hooks.after_import("torch.optim.optimizer", _hook_optimizers)
+    for module, name in _LOADERS.items():
+        hooks.after_import(module, functools.partial(_hook_loaders, name))
+    hooks.after_import("torch", lambda _: remove_from_path(os.environ) if _WORKERS_ONLY in os.environ else None)
+    return hooks
 
 
-def _prepare() -> None:
-    # The process that imports torch is the worker. The Pythons that it starts are loaders, compilers and tools.
-    remove_from_path(os.environ)
-    from ddp_sentinel import api
+def _is_in_loader() -> bool:
+    return sys.modules["torch.utils.data"].get_worker_info() is not None
 
-    api.prepare()
+
+def _hook_loaders(class_name: str, module: ModuleType) -> None:
+    """A script may start to iterate before it builds its model."""
+    owner, has_fired = getattr(module, class_name), False
+    original = owner.__iter__
+
+    @functools.wraps(original)
+    def __iter__(loader: Any) -> Any:
+        nonlocal has_fired
+        if not has_fired and not _is_in_loader():
+            has_fired = True
+            with console.best_effort("following loaders"):
+                from ddp_sentinel import api
+
+                api.prepare()
+        return original(loader)
+
+    PERMANENT.replace(owner, "__iter__", __iter__)
+
+
+def _hook_optimizers(module: ModuleType) -> None:
+    """The constructor adds each group by the first method. A copy or an unpickled optimizer is built by the second."""
+    _after_init("Optimizer", lambda optimizer: _notice(optimizer, -1), module, "add_param_group")
+    _after_init("Optimizer", lambda optimizer: _notice(optimizer, 0), module, "__setstate__")
+
+
+def _notice(optimizer: Any, first_new_group: int) -> None:
+    if not sys.modules["torch"].compiler.is_compiling() and not _is_in_loader():
+        with console.best_effort("finding the optimizer's model", protects=True):
+            from ddp_sentinel import api
+
+            api.adopt_owners(optimizer, getattr(optimizer, "param_groups", [])[first_new_group:])
 
 
 def _adopt(model: Any) -> None:
@@ -111,7 +152,8 @@ def _hook_entry(name: str, module: ModuleType) -> None:
         _adopt(module[0] if isinstance(module, (list, tuple)) else module)
         return result
 
-    # A worker that was forked from the launcher may hold re-exports already.
-    for path, holder in list(sys.modules.items()):
-        if path.startswith("torch.distributed.") and getattr(holder, "__dict__", {}).get(name) is original:
-            PERMANENT.replace(holder, name, entry)
+    # A script that calls `enable` has its imports behind it, and so has a worker that was forked from the launcher.
+    for holder in list(sys.modules.values()):
+        members = object.__getattribute__(holder, "__dict__") if issubclass(type(holder), ModuleType) else {}
+        for alias in [alias for alias, member in list(members.items()) if member is original]:
+            PERMANENT.replace(holder, alias, entry)

@@ -17,6 +17,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
+from ddp_sentinel.comm.collectives import Collectives
+
 BATCH, STEPS, BAD_STEP, BAD_ROW = 4, 6, 3, 2
 
 
@@ -85,6 +87,7 @@ def main(wrapper: str, device_type: str, metrics_port: str) -> None:
     if device_type == "cuda":
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if device_type == "cuda" else "gloo", timeout=datetime.timedelta(seconds=60))
+    Collectives.smallest_group = 1  # A machine's only GPU then runs the sentinel's collectives too.
     result = train(wrapper, device)
     result["metrics"] = dist.get_rank() == 0 and skip_reaches_metrics(int(metrics_port))
     Path(f"rank{dist.get_rank()}.json").write_text(json.dumps(result))

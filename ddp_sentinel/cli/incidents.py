@@ -10,17 +10,19 @@ from typing import Any
 from ddp_sentinel import console
 from ddp_sentinel.cli import selection
 from ddp_sentinel.errors import OptionError
-from ddp_sentinel.report import page, terminal, wording
+from ddp_sentinel.incident import Incident
+from ddp_sentinel.report import page, recurrence, terminal, wording
 from ddp_sentinel.report.catalog import StoredIncident
 
-_HEADINGS = ("STEP", "TIME (UTC)", "ACTION", "KIND", "RANKS", "VERDICT", "CAUSE")
+_HEADINGS = ("STEP", "COUNT", "TIME (UTC)", "ACTION", "KIND", "RANKS", "VERDICT", "CAUSE")
 
 
 def add_commands(commands: Any) -> None:
-    about = "List incidents run by run, oldest first, one a line."
+    about = "List incidents run by run, oldest first. A fault that recurs has one line, with its count."
     listing = commands.add_parser("list", help="list incidents", description=about)
     selection.add_target(listing, "RUN", "a run's name, or any folder of runs or incidents")
     listing.add_argument("--json", action="store_true", help="print an array of the incidents, without their histories")
+    listing.add_argument("--all", action="store_true", help="give each incident of a recurring fault its own line")
 
     about = "Print one incident with its chain of ops and its batch. Of several that match, the newest."
     show = commands.add_parser("show", help="print one incident in full", description=about)
@@ -45,7 +47,7 @@ def list_incidents(arguments: argparse.Namespace) -> int:
     elif not entries:
         print(console.printable(f"no incidents in {arguments.target or selection.out_dir(arguments)}"))
     else:
-        print("\n\n".join(_run_table(folder, run) for folder, run in _by_run(entries).items()))
+        print("\n\n".join(_run_table(folder, run, arguments.all) for folder, run in _by_run(entries).items()))
     return 0
 
 
@@ -81,16 +83,35 @@ def _without_histories(entry: StoredIncident) -> dict[str, Any]:
     return {**data, "folder": str(entry.folder)}
 
 
-def _run_table(folder: Path, entries: list[StoredIncident]) -> str:
-    rows = [_HEADINGS, *map(_row, entries)]
-    widths = [max(len(row[column]) for row in rows) for column in range(len(_HEADINGS))]
+def _run_table(folder: Path, entries: list[StoredIncident], each: bool) -> str:
+    incidents = [entry.incident for entry in entries]
+    groups = [[index] for index in range(len(entries))] if each else recurrence.group(incidents)
+    rows = [_HEADINGS, *(_row([incidents[index] for index in indices]) for indices in groups)]
+    if len(groups) == len(entries):
+        rows = [row[:1] + row[2:] for row in rows]
+    widths = [max(len(row[column]) for row in rows) for column in range(len(rows[0]))]
     lines = ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]
     return "\n  ".join([f"{console.printable(folder)}: {console.count(len(entries), 'incident')}", *lines])
 
 
-def _row(entry: StoredIncident) -> tuple[str, ...]:
-    incident = entry.incident
-    ranks = wording.ranks((c.rank for c in incident.culprits), 3).removeprefix("ranks ").removeprefix("rank ")
-    verdicts = ", ".join(dict.fromkeys(culprit.verdict for culprit in incident.culprits[:8]))
-    cells = (incident.step, wording.moment(incident.time), incident.action, incident.kind, ranks, verdicts)
+def _action(incident: Incident) -> str:
+    return incident.action + ("" if incident.restored_step is None else f" to {incident.restored_step}")
+
+
+def _row(repeats: list[Incident]) -> tuple[str, ...]:
+    incident = repeats[0]
+    blamed = (culprit.rank for repeat in repeats for culprit in repeat.culprits)
+    ranks = wording.ranks(blamed, 3).removeprefix("ranks ").removeprefix("rank ")
+    actions = ", ".join(dict.fromkeys(map(_action, repeats)))
+    kinds = ", ".join(dict.fromkeys(repeat.kind for repeat in repeats))
+    verdicts = ", ".join(wording.verdicts(incident))
+    cells = (
+        wording.steps(incident, repeats[-1]),
+        len(repeats),
+        wording.moment(incident.time),
+        actions,
+        kinds,
+        ranks,
+        verdicts,
+    )
     return tuple(console.printable(console.clip(cell, 120)) or "-" for cell in (*cells, wording.cause(incident)))

@@ -1,4 +1,4 @@
-"""`ddp-sentinel`: read what a job left behind, rerun its capsules, and check this machine."""
+"""`ddp-sentinel`: run a command, read what a job left behind, rerun its capsules, and check this machine."""
 
 import argparse
 import contextlib
@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from ddp_sentinel import console
-from ddp_sentinel.cli import doctor, incidents, replay
+from ddp_sentinel.cli import doctor, execute, incidents, replay
 from ddp_sentinel.errors import SentinelError
 from ddp_sentinel.version import VERSION
 
@@ -18,19 +18,22 @@ EXIT_ERROR, EXIT_INTERRUPTED, EXIT_BROKEN_PIPE = 2, 130, 141
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="ddp-sentinel",
-        description="Read the incidents of a job that ran under sentinel-run or ddp_sentinel.wrap.",
+        description="Run a job with a NaN sentinel, and read the incidents that it leaves.",
         epilog="Each command has its own --help. All exit with 2 for a wrong argument, an unreadable file or a crash.",
     )
     parser.add_argument("--version", action="version", version=f"ddp-sentinel {VERSION}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for module in (incidents, replay, doctor):
+    for module in (execute, incidents, replay, doctor):
         module.add_commands(commands)
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = build_parser()
-    arguments = parser.parse_args(argv)
+    parser, words = build_parser(), list(sys.argv[1:] if argv is None else argv)
+    if words[:1] == [execute.NAME]:
+        arguments = argparse.Namespace(run=lambda _: execute.main(words[1:]))
+    else:
+        arguments = parser.parse_args(words)
     if "run" not in arguments:
         parser.print_help(sys.stderr)
         return EXIT_ERROR
@@ -38,7 +41,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         code = arguments.run(arguments)
-        sys.stdout.flush()
+        if sys.stdout:  # A daemon has none.
+            sys.stdout.flush()
     except BrokenPipeError:  # As under `| head`. Python would complain again when it flushes at exit.
         with contextlib.suppress(OSError):
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

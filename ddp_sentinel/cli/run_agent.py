@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import json
 import os
-import secrets
 import time
 from typing import Any
 
@@ -17,13 +16,13 @@ from torch.distributed.launcher import api as launcher_api
 from ddp_sentinel import console
 from ddp_sentinel.cli.run_roster import Roster
 from ddp_sentinel.compat.patches import Patches
+from ddp_sentinel.compat.place import RUN_ID_VARIABLE, new_run_name
 from ddp_sentinel.errors import OptionError
 from ddp_sentinel.incident import EXIT_HALTED
 from ddp_sentinel.node.monitor import NodeMonitor
 from ddp_sentinel.node.snapshot import Halt
 from ddp_sentinel.report.background import with_time_limit
 
-RUN_ID_VARIABLE = "DDP_SENTINEL_RUN_ID"
 _RUN_ID_KEY, _HALT_KEY, _INFORMED_KEY = (f"ddp_sentinel/{name}" for name in ("run_id", "halt", "informed"))
 _EXPORTER_SECONDS = 5.0
 _INFORM_SECONDS = 5.0
@@ -34,7 +33,7 @@ _STORE_SECONDS = _INFORM_SECONDS + 1
 def launch(arguments: argparse.Namespace, monitor: NodeMonitor) -> None:
     """Do what torchrun does, and raise what it raises, but OptionError for a flag that it refuses."""
     if share_run_id := not os.environ.get(RUN_ID_VARIABLE):
-        os.environ[RUN_ID_VARIABLE] = time.strftime("%Y%m%d-%H%M%S-", time.gmtime()) + secrets.token_hex(2)
+        os.environ[RUN_ID_VARIABLE] = new_run_name()
     agents: list[LocalElasticAgent] = []
 
     def make_agent(*args: Any, **kwargs: Any) -> LocalElasticAgent:

@@ -1,4 +1,4 @@
-"""The command line of `sentinel-run`: torchrun's own parser, with a flag for each option."""
+"""The command line of `sentinel-run`: torchrun's own parser, with a flag for each option, which `exec` shares."""
 
 import argparse
 import difflib
@@ -20,14 +20,13 @@ TERMINATION_LOG_VARIABLE = ENV_PREFIX + "TERMINATION_LOG"
 _NO_SCRIPT = "\0"
 _USAGE = "sentinel-run [options] [torchrun flags] script.py [script args]"
 _DESCRIPTION = (
-    "Run a training script as torchrun does, with a NaN sentinel on every DDP or FSDP model that it builds. "
+    "Run a training script as torchrun does, with a NaN sentinel on every model that it trains. "
     "Exits 0 when the job does, 65 after a halt, 75 after a halt that a restart elsewhere may cure, "
     "and with the worker's own code on any other failure."
 )
 _SHOWN_DEFAULTS = {"metrics_port": DEFAULT_PORT, "metrics_linger": "only if it was scraped before"}
 
 _METAVARS = {
-    "check_eval": "on|off",
     "out_dir": "DIR",
     "on_incident": "FUNCTION",
     "metrics_port": "PORT",
@@ -38,7 +37,7 @@ _METAVARS = {
 }
 
 
-class _Parser(argparse.ArgumentParser):
+class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise OptionError(message)
 
@@ -47,15 +46,13 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def build_parser() -> argparse.ArgumentParser:
-    from torch.distributed.run import get_args_parser
-
+def option_flags() -> argparse.ArgumentParser:
     own = argparse.ArgumentParser(add_help=False)
     group = own.add_argument_group("sentinel options", f"Each is also a variable, such as {ENV_PREFIX}MAX_SKIPS.")
     for name, field in FIELDS.items():
         default = _SHOWN_DEFAULTS.get(name, field.default)
         shown = "off" if default is None or default is False else f"{default:g}" if type(default) is float else default
-        kind = "N" if type(field.default) in (int, float) else "MODE"
+        kind = {int: "N", float: "N", bool: "on|off"}.get(type(field.default), "MODE")
         meaning = f"{field.metadata['help']} (default: {shown})".replace("%", "%%")
         group.add_argument(flag(name), dest=name, metavar=_METAVARS.get(name, kind), help=meaning)
         if "_" in name:  # torchrun takes both spellings.
@@ -68,6 +65,14 @@ def build_parser() -> argparse.ArgumentParser:
         default=os.environ.get(TERMINATION_LOG_VARIABLE),
         help="where to write a halt's summary (default: /dev/termination-log, if it exists)",
     )
+    return own
+
+
+def build_parser() -> argparse.ArgumentParser:
+    from torch.distributed.run import get_args_parser
+
+    own = option_flags()
+    group = own._action_groups[-1]
     # No default, so that PET_NPROC_PER_NODE still applies.
     group.add_argument(
         "--nproc", dest="nproc_per_node", metavar="N", default=argparse.SUPPRESS, help="short for --nproc-per-node"
@@ -77,7 +82,7 @@ def build_parser() -> argparse.ArgumentParser:
         torchrun = get_args_parser()
     except ValueError as error:
         raise OptionError(f"a PET_ variable for a switch must be 0 or 1: {error}") from None
-    parser = _Parser("sentinel-run", _USAGE, _DESCRIPTION, parents=[own, torchrun], add_help=False)
+    parser = Parser("sentinel-run", _USAGE, _DESCRIPTION, parents=[own, torchrun], add_help=False)
     # The help lists groups in this order, and torchrun's forty flags would bury ours.
     parser._action_groups.sort(key=lambda section: section.title != group.title)
     return parser
@@ -86,18 +91,24 @@ def build_parser() -> argparse.ArgumentParser:
 def parse(argv: Sequence[str]) -> argparse.Namespace:
     """Parse up to the script. What follows is the script's, even if it looks like a prefix of one of our flags."""
     parser, words = build_parser(), list(argv)
+    if (end := find_script(parser, words)) is None:
+        raise OptionError(f"there is no script to run. Usage: {_USAGE}")
+    # Whether a "--" right after the script reaches it depends on the Python, as it does under torchrun.
+    end += words[end : end + 1] == ["--"]
+    arguments = parse_words(parser, words[:end])
+    arguments.training_script_args += words[end:]
+    return arguments
+
+
+def find_script(parser: argparse.ArgumentParser, words: list[str]) -> int | None:
+    """Return the count of words up to and with the script. A bare switch before it gets its value in `words`."""
     for end, word in enumerate(words, 1):
         if _is_bare_switch(word, words[end : end + 1]):
             words[end - 1] = f"{word}=on"
-        if word.startswith("-") or _parse(parser, [*words[:end], _NO_SCRIPT]).training_script == _NO_SCRIPT:
-            continue
-        # Whether a "--" right after the script reaches it depends on the Python, as it does under torchrun.
-        end += words[end : end + 1] == ["--"]
-        arguments = _parse(parser, words[:end])
-        arguments.training_script_args += words[end:]
-        return arguments
-    _parse(parser, [*words, _NO_SCRIPT, _NO_SCRIPT])  # This prints --help, or raises a more exact error.
-    raise OptionError(f"there is no script to run. Usage: {_USAGE}")
+        if not word.startswith("-") and parse_words(parser, [*words[:end], _NO_SCRIPT]).training_script != _NO_SCRIPT:
+            return end
+    parse_words(parser, [*words, _NO_SCRIPT, _NO_SCRIPT])  # This prints --help, or raises a more exact error.
+    return None
 
 
 def _is_bare_switch(word: str, following: list[str]) -> bool:
@@ -111,7 +122,7 @@ def _is_bare_switch(word: str, following: list[str]) -> bool:
     return False
 
 
-def _parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespace:
+def parse_words(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespace:
     try:
         arguments, unknown = parser.parse_known_args(words)
     except OptionError as error:
@@ -120,7 +131,7 @@ def _parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namesp
         raise
     if unknown:
         name = unknown[0].partition("=")[0]
-        close = difflib.get_close_matches(name, [*map(flag, vars(arguments)), "--nproc"], 1, 0.7)
+        close = difflib.get_close_matches(name, parser._option_string_actions, 1, 0.7)
         raise OptionError(f"there is no flag {name}: {f'did you mean {close[0]}?' if close else 'see --help'}")
     return arguments
 
@@ -133,11 +144,14 @@ def worker_variables(arguments: argparse.Namespace, environ: Mapping[str, str]) 
     port = environ.get(ENV_PREFIX + "METRICS_PORT", "").strip()
     if "metrics_port" not in flags and (not port or port.startswith("tcp://")):
         flags["metrics_port"] = str(DEFAULT_PORT)
-    for name in ("out_dir", "metrics_textfile"):  # A script may change its directory.
-        if path := getattr(options, name):
-            flags[name] = os.path.abspath(path)
     _warn_of_misspelt_variables(environ)
-    return {ENV_PREFIX + name.upper(): value for name, value in flags.items()}
+    return {ENV_PREFIX + name.upper(): value for name, value in flags.items()} | absolute_paths(options)
+
+
+def absolute_paths(options: config.Options) -> dict[str, str]:
+    """The variables of the options that are paths. A script may change its directory."""
+    paths = {name: getattr(options, name) for name in ("out_dir", "metrics_textfile")}
+    return {ENV_PREFIX + name.upper(): os.path.abspath(path) for name, path in paths.items() if path}
 
 
 def _warn_of_misspelt_variables(environ: Mapping[str, str]) -> None:

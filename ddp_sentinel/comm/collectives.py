@@ -10,6 +10,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ddp_sentinel.compat.norms import wide_dtype
+from ddp_sentinel.compat.tensors import flatten
+
+_BUCKET_BYTES = 25 << 20
 
 
 def global_rank() -> int:
@@ -38,11 +41,14 @@ def _bytes_of(tensor: Tensor) -> bytes:
 class Collectives:
     """Runs collectives on the model's own groups: the sentinel makes none."""
 
+    smallest_group = 2
+    """A rank that is alone needs no collective. Checks set this to 1, to run real NCCL on a machine with one GPU."""
+
     def __init__(self, groups: list[Any], device: torch.device) -> None:
         self.size = math.prod(group.size() for group in groups)
         if len(groups) > 1 and self.size == dist.get_world_size():
             groups = [dist.group.WORLD]
-        self.groups = [group for group in groups if group.size() > 1]
+        self.groups = [group for group in groups if group.size() >= self.smallest_group]
         self.device = device
         self.rank = global_rank()
         self.zero = torch.zeros((), dtype=wide_dtype(device), device=device)
@@ -105,6 +111,23 @@ class Collectives:
         for group in self.groups if length else ():
             dist.all_reduce(tensor, group=group)
         return tensor.tolist()
+
+    def all_reduce_mean_(self, tensors: list[Tensor]) -> None:
+        """In place, in buckets. Every rank must pass tensors of the same shapes."""
+        buckets: list[list[Tensor]] = []
+        room = 0
+        for tensor in sorted(tensors, key=lambda tensor: str(tensor.dtype)) if self.groups else ():
+            if tensor.nbytes > room or (tensor.dtype, tensor.device) != (buckets[-1][0].dtype, buckets[-1][0].device):
+                buckets.append([])
+                room = _BUCKET_BYTES
+            buckets[-1].append(tensor)
+            room -= tensor.nbytes
+        for bucket in buckets:
+            flat = flatten(bucket).div_(self.size)
+            for group in self.groups:
+                dist.all_reduce(flat, group=group)
+            parts = flat.split([tensor.numel() for tensor in bucket])
+            torch._foreach_copy_(bucket, [part.view(tensor.shape) for part, tensor in zip(parts, bucket, strict=True)])
 
     def _padded(self, data: bytes, length: int) -> Tensor:
         return torch.frombuffer(bytearray(data.ljust(length, b"\0")), dtype=torch.uint8).to(self.device)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ddp_sentinel import console
 from ddp_sentinel.comm.collectives import Collectives
+from ddp_sentinel.compat import own_time
 from ddp_sentinel.compat.norms import stack
 from ddp_sentinel.core.stats import ReducedStats, StepStats
 
@@ -42,15 +43,24 @@ class StepAllReduce:
             self._reduced = zero.new_tensor([0] * len(scalars) + list(failed[_ON_HOST]))
         self._work = collectives.start_all_reduce_max(self._reduced)
 
+    def agreed_norm(self) -> Tensor:
+        """On a GPU this does not sync."""
+        if self._work is not None:
+            self._work.wait()
+        return self._reduced[0]
+
     def finish(self, extras: list[Tensor]) -> tuple[ReducedStats, list[float]]:
         """Syncs with the device once. `extras` are more scalars of this rank alone, which share that sync."""
         parts = [self._own, self._reduced]
         if extras:
             with console.best_effort("the step's all-reduce"):
                 parts.append(stack(extras, self._own.device))
+        started = own_time.now()
         if self._work is not None:
             self._work.wait()
         values, size = torch.cat(parts).tolist(), self._own.numel()
+        if not self._own.is_cpu:
+            own_time.waited += own_time.now() - started
         end = size + self._reduced.numel()
         own = self._stats(values[:size], self.local.on_host[_ON_HOST])
         return ReducedStats(own, self._stats(values[size : 2 * size], values[2 * size : end])), values[end:]

@@ -9,7 +9,7 @@ from typing import Any
 import psutil
 import torch.distributed as dist
 
-from ddp_sentinel.compat import private
+from ddp_sentinel.compat import place, private
 
 private.declare(
     private.PROTECTION,
@@ -21,7 +21,12 @@ _MAX_REPORTERS = 64
 
 def node_name() -> str:
     """Nodes that are containers of one machine may share a host name, and not a disk."""
-    return f"{socket.gethostname()}/{os.environ.get('GROUP_RANK', '')}"
+    return f"{socket.gethostname()}/{place.node()}"
+
+
+def first_to_set(key: str, value: str) -> str:
+    """The value of whichever rank of the job came first. It waits for no other rank, but may for the store."""
+    return dist.distributed_c10d._get_default_store().compare_set(f"ddp_sentinel/first/{key}", "", value).decode()
 
 
 class SideChannel:
@@ -47,6 +52,12 @@ class SideChannel:
             self._store.append(self._prefix + key, json.dumps({**data, "time": time.time()}) + "\n")
         time.sleep(MERGE_SECONDS)
         return self._read(key)
+
+    def collect(self, key: str, ranks: int, **data: Any) -> list[dict[str, Any]]:
+        """Add an entry without waiting. Only the last of so many ranks gets them all."""
+        self._store.append(self._prefix + key, json.dumps({**data, "time": time.time()}) + "\n")
+        is_last = self._store.add(f"{self._prefix}{key}/count", 1) == ranks
+        return list(map(json.loads, self._store.get(self._prefix + key).splitlines())) if is_last else []
 
     def _read(self, key: str) -> list[dict[str, Any]]:
         if not self._store.check([self._prefix + key]):

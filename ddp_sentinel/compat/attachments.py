@@ -1,6 +1,8 @@
 """Hooks and overrides on one module that its copies and pickles do not inherit."""
 
 import copy
+import functools
+import inspect
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -77,3 +79,14 @@ def override(module: nn.Module, name: str, method: Callable[..., Any], patches: 
 
     if patches is not PERMANENT:  # That list would grow with every model of a search.
         _on_undo(module, patches, remove)
+
+
+def around(owner: Any, name: str, wrapper: Callable[..., Any], patches: Patches) -> None:
+    """Have `wrapper(method, *args, **kwargs)` run in the place of a method of this one object."""
+    reference, original = weakref.ref(owner), getattr(type(owner), name)
+
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original.__get__(reference()), *args, **kwargs)
+
+    override(owner, name, functools.wraps(original)(method), patches)
+    method.__signature__ = inspect.signature(original.__get__(owner))  # type: ignore[attr-defined]

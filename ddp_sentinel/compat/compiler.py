@@ -12,6 +12,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _EVAL_FRAME = "torch._C:_dynamo.eval_frame"
 _NAMES = "set_code_exec_strategy _FrameExecStrategy _FrameAction"
 private.declare(private.PROTECTION, {_EVAL_FRAME: _NAMES, "torch._dynamo.eval_frame": "OptimizedModule _orig_mod"})
+_FOUND = [private.find(f"{_EVAL_FRAME}.{name}") for name in _NAMES.split()]
 
 
 def untraced(function: Function, *, callees_too: bool = True) -> Function:
@@ -19,7 +20,7 @@ def untraced(function: Function, *, callees_too: bool = True) -> Function:
 
     Compiled code that calls it still inlines it, so a hook must also return early when `is_compiling()`.
     """
-    set_strategy, strategy, action = (private.find(f"{_EVAL_FRAME}.{name}") for name in _NAMES.split())
+    set_strategy, strategy, action = _FOUND
     if set_strategy and strategy and action:
         set_strategy(function.__code__, strategy(action.SKIP, action.SKIP if callees_too else action.DEFAULT))
     return function

@@ -4,7 +4,7 @@ import functools
 import re
 from typing import Any
 
-PURE, IGNORED, HOST_READ, ALIAS, WRITE, RANDOM = 0, 1, 2, 4, 8, 16
+PURE, IGNORED, HOST_READ, ALIAS, WRITE, RANDOM, ESCAPE = 0, 1, 2, 4, 8, 16, 32
 
 _RANDOM = re.compile(
     r"rand|dropout|bernoulli|multinomial|gumbel|rrelu|attention|poisson|binomial|fractional|sample_dirichlet"
@@ -29,6 +29,8 @@ def traits_of(function: Any) -> int:
             return ALIAS if attribute == "data" else PURE
     if is_collective_call(function):
         return WRITE  # into its first argument
+    if name in ("register_hook", "data_ptr", "numpy"):
+        return ESCAPE | (HOST_READ if name in _HOST_READS else PURE)
     if name in _HOST_READS:
         return HOST_READ
     if name == "detach":

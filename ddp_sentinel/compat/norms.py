@@ -70,8 +70,14 @@ class Readings:
     def add_all(self, tensors: Iterable[Tensor]) -> None:
         """Read many tensors in few kernels."""
         groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
+        tensors = list(tensors)
+        if self._unit == 1.0 and _are_alike(tensors):
+            groups[tensors[0].device, tensors[0].dtype], tensors = tensors, []
         for tensor in map(local, tensors):
-            if self._unit != 1.0 or (tensor.is_cpu and tensor.numel() >= _DOT_PAYS_FROM):
+            if tensor.element_size() == 1:  # No norm takes fp8, and a whole copy would be four times its size.
+                for chunk in tensor.reshape(-1).split(_CHUNK * 64):
+                    self.add(chunk.float())
+            elif self._unit != 1.0 or (tensor.is_cpu and tensor.numel() >= _DOT_PAYS_FROM):
                 self.add(tensor)
             elif tensor.numel():
                 groups.setdefault((tensor.device, tensor.dtype), []).append(tensor)
@@ -91,6 +97,15 @@ class Readings:
 
     def clear(self) -> None:
         self._norms, self._squares = [], []
+
+
+def _are_alike(tensors: list[Tensor]) -> bool:
+    """Whether one batched norm is the best way to read them all, as it mostly is. This calls nothing for each."""
+    kinds = {(type(t), t.layout, t.dtype, t.device, t.requires_grad) for t in tensors}
+    if not kinds or kinds != {(Tensor, torch.strided, tensors[0].dtype, tensors[0].device, False)}:
+        return False
+    width, sizes = tensors[0].itemsize, [tensor.nbytes for tensor in tensors]
+    return width > 1 and 0 not in sizes and not (tensors[0].is_cpu and max(sizes) >= _DOT_PAYS_FROM * width)
 
 
 def stack(scalars: list[Tensor], device: torch.device) -> Tensor:
@@ -132,3 +147,26 @@ def exact_norm(tensor: Tensor) -> float:
     chunks = local(tensor).reshape(-1).split(_CHUNK * 16)
     widened = (chunk.float() if chunk.element_size() < 4 else chunk for chunk in chunks)
     return math.hypot(*(torch.linalg.vector_norm(chunk * shrink).item() for chunk in widened)) / shrink
+
+
+def exact_norms(tensors: list[Tensor]) -> list[float]:
+    """`exact_norm` of each. On a GPU all share one sync, but for those of finite values whose norm overflows."""
+    tensors, groups = list(map(local, tensors)), dict[object, list[int]]()
+    for at, tensor in enumerate(tensors):
+        if not tensor.is_cpu and tensor.is_floating_point() and tensor.element_size() > 1 and tensor.numel():
+            groups.setdefault((tensor.device, tensor.dtype), []).append(at)
+    places, pairs = [at for group in groups.values() for at in group], list[Tensor]()
+    for group in ([tensors[at] for at in group] for group in groups.values()):
+        norms = torch._foreach_norm(group, 2, torch.float32 if group[0].dtype in LOW_PRECISION else None)
+        pairs += [scalar for pair in zip(norms, torch._foreach_norm(group, math.inf), strict=True) for scalar in pair]
+    values = stack(pairs, pairs[0].device).view(-1, 2).tolist() if pairs else []
+    known = {at: norm for at, (norm, peak) in zip(places, values, strict=True) if norm != math.inf or peak == math.inf}
+    return [known[at] if at in known else exact_norm(tensor) for at, tensor in enumerate(tensors)]
+
+
+def bad_rows_of(weight: Tensor) -> list[int]:
+    """The places along its first dimension that hold NaN or inf. Syncs with the device."""
+    weight = torch.atleast_1d(local(weight))
+    chunks = weight.split(max(1, _CHUNK * len(weight) // max(1, weight.numel())))
+    floats = (chunk.float() if chunk.element_size() == 1 else chunk for chunk in chunks)
+    return torch.cat([~chunk.isfinite().reshape(len(chunk), -1).all(1) for chunk in floats]).nonzero()[:, 0].tolist()

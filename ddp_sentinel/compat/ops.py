@@ -18,6 +18,8 @@ _BLANK = ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty",
 _READS_SHAPE_ONLY = re.compile(r"(zeros|ones|full|rand|randn|randint)_like|new_(zeros|ones|full)")
 _OVERWRITES_SELF = re.compile(r"(_foreach_)?(copy|fill|zero|bernoulli|normal|uniform|random|exponential)_")
 _FUSED_RANDOM = ("attention", "dropout", "rnn", "lstm", "gru", "rrelu")
+_aten = torch.ops.aten
+_COMMON_VIEWS = frozenset((_aten.detach.default, _aten.t.default, _aten.view.default, _aten.transpose.int))
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,11 @@ class OpTraits:
         hidden = not self.written and "backward" not in self.base
         named = self.named(args, kwargs)
         return [value for name, value in named if name in self.written or (hidden and name.startswith("running_"))]
+
+
+def only_views(op: Any, args: Any) -> bool:
+    """Whether it takes a view of a tensor that is no parameter, as half of a step's ops do."""
+    return op in _COMMON_VIEWS and type(args[0]) is torch.Tensor
 
 
 @functools.cache

@@ -6,7 +6,7 @@ import itertools
 import sys
 import types
 from collections import UserList, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ MAX_NODES, MAX_DEPTH = 20_000, 12
 SEQUENCES = (list, tuple, deque, UserList)
 _FILLED = frozenset({str, bytes, int, float, bool, complex})
 _SCALARS = _FILLED | {type(None)}
+_BUILT_IN = frozenset({tuple, list, dict})
 # These have attributes, but are never part of a batch.
 _OPAQUE = (torch.nn.Module, torch.optim.Optimizer, type, types.ModuleType, types.FunctionType, enum.Enum)
 _FEW = 8
@@ -68,6 +69,10 @@ def join(path: str, name: Any) -> str:
 
 def tensors_of(tree: Any) -> list[torch.Tensor]:
     """The tensors in a batch, in order. Runs on every healthy step."""
+    if type(tree) is tuple and len(tree) == 2 and type(tree[1]) is dict and not tree[1]:  # A call without keywords.
+        tree = tree[0]
+    if type(tree) in (tuple, list) and len(tree) <= _FEW and set(map(type, tree)) <= {torch.Tensor}:
+        return list(tree)
     found: list[torch.Tensor] = []
     _collect((tree,), found, set(), MAX_DEPTH)
     return found
@@ -76,11 +81,13 @@ def tensors_of(tree: Any) -> list[torch.Tensor]:
 def _collect(nodes: Iterable[Any], found: list[torch.Tensor], seen: set[int], depth: int) -> None:
     for node in nodes:
         kind = type(node)
-        if kind is torch.Tensor or (kind not in _SCALARS and isinstance(node, torch.Tensor)):
+        if kind in _SCALARS or (kind in _BUILT_IN and not node):
+            continue
+        if kind is torch.Tensor or (kind not in _BUILT_IN and isinstance(node, torch.Tensor)):
             found.append(node)
             if len(found) >= MAX_NODES:
                 return
-        elif kind not in _SCALARS and depth and id(node) not in seen:
+        elif depth and id(node) not in seen:
             if len(seen) >= MAX_NODES or len(found) >= MAX_NODES:
                 return
             seen.add(id(node))
@@ -137,10 +144,12 @@ def map_arguments(function: Callable[[Any], Any], item: Any) -> Any:
     return type(item)(map_arguments(function, part) for part in item) if type(item) in (list, tuple) else function(item)
 
 
-def instances_in(value: Any, kind: Any = torch.Tensor) -> Iterator[Any]:
+def instances_in(value: Any, kind: Any = torch.Tensor) -> list[Any]:
     """The objects of one type among an op's arguments or results."""
     if isinstance(value, kind):
-        yield value
-    elif isinstance(value, (list, tuple, dict)):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from instances_in(item, kind)
+        return [value]
+    found = []
+    for item in value.values() if isinstance(value, dict) else value if isinstance(value, (list, tuple)) else ():
+        if type(item) not in _SCALARS:
+            found += [item] if type(item) is kind else instances_in(item, kind)
+    return found

@@ -5,6 +5,7 @@ import statistics
 from ddp_sentinel.core import policy
 from ddp_sentinel.core.records import RankReport
 from ddp_sentinel.core.stats import HALF_MAX, NORM_LIMIT, StepStats
+from ddp_sentinel.core.verdict import Divergence
 
 _STANDS_OUT = 30
 
@@ -23,6 +24,8 @@ def suspects(finding: str, reports: list[RankReport], agreed: StepStats) -> list
         return found_by_guards
     if not policy.RULES[finding].replayed:
         return []
+    if finding == "spike" and policy.is_spike_in_loss_alone(agreed):
+        return [rank.rank for rank in reports if rank.loss >= agreed.loss_limit]
     if finding in ("spike", "overflow"):
         return _outliers(reports, agreed.spike_limit if finding == "spike" else NORM_LIMIT)
     if born_in_reduction(finding, reports):
@@ -42,10 +45,17 @@ def _outliers(reports: list[RankReport], limit: float) -> list[int]:
     return [rank.rank for rank in over]
 
 
+def divergence(reports: list[RankReport]) -> Divergence | None:
+    """One answer for all. A model that has run away fails on most ranks, and one rank's bad shard does not."""
+    found = [rank.divergence for rank in reports if rank.divergence]
+    return found[0] if 2 * len(found) > len(reports) else None
+
+
 def usual_bad_fields(reports: list[RankReport], suspected: list[int]) -> frozenset[str]:
     """Fields that hold NaN or inf on healthy ranks too: missing targets, or a mask."""
     guilty = set(suspected)
-    return frozenset(name for rank in reports if rank.rank not in guilty for name in rank.bad_fields)
+    conventions = frozenset(name for rank in reports for name in rank.conventions)
+    return conventions | {name for rank in reports if rank.rank not in guilty for name in rank.bad_fields}
 
 
 def without_replay(reports: list[RankReport], suspected: list[int]) -> list[int]:

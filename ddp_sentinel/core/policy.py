@@ -6,8 +6,9 @@ from typing import NamedTuple
 from ddp_sentinel.config import Options
 from ddp_sentinel.core.stats import NORM_LIMIT, StepStats
 
-ACTIONS = ("observed", "skipped", "halted")
+ACTIONS = ("observed", "skipped", "rolled_back", "halted")
 BACKOFF, BUFFERS, OUTSIDE, STATE, DESYNC = "backoff", "buffers", "outside", "state", "desync"
+DRIFT = "drift"
 
 
 class Rule(NamedTuple):
@@ -21,6 +22,7 @@ class Rule(NamedTuple):
 
 
 RULES = {
+    DRIFT: Rule("drift", "drift", incurable="drift is set to halt", replayed=False),
     # The ranks may only have drawn different numbers of batches. The watchdog halts a job that really blocks.
     DESYNC: Rule("desync", option=None, replayed=False),
     "spike": Rule("spike", "spikes"),
@@ -67,12 +69,20 @@ def severity(finding: str | None) -> int:
     return [None, *RULES].index(finding)
 
 
+def is_spike(agreed: StepStats, norm: float, loss: float) -> bool:
+    return 0 < agreed.spike_limit <= norm or 0 < agreed.loss_limit <= loss
+
+
+def is_spike_in_loss_alone(agreed: StepStats) -> bool:
+    return 0 < agreed.loss_limit <= agreed.loss and not 0 < agreed.spike_limit <= agreed.unscaled(agreed.norm)
+
+
 def needs_inspection(agreed: StepStats, min_scale: float) -> bool:
     norm = agreed.unscaled(agreed.norm)
     return (
         not (norm < NORM_LIMIT and math.isfinite(agreed.loss + agreed.reduced_norm))
         or agreed.measure_failed > 0
-        or 0 < agreed.spike_limit <= norm
+        or is_spike(agreed, norm, agreed.loss)
         or 0 < agreed.scale < min_scale
     )
 
@@ -89,7 +99,7 @@ def classify(agreed: StepStats, inspection: Inspection, min_scale: float, ranks:
     bad_loss, norm = not math.isfinite(agreed.loss), true_norm(agreed.norm, agreed, inspection, ranks)
     finding: str | None
     if not bad_loss and not inspection.bad_gradients:
-        finding = "overflow" if norm >= NORM_LIMIT else "spike" if 0 < agreed.spike_limit <= norm else None
+        finding = "overflow" if norm >= NORM_LIMIT else "spike" if is_spike(agreed, norm, agreed.loss) else None
     elif 0 < agreed.scale < min_scale:
         finding = "scale_collapse"
     else:

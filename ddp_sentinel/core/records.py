@@ -7,11 +7,20 @@ from typing import Any, NamedTuple
 
 from ddp_sentinel.core.policy import Decision, Inspection
 from ddp_sentinel.core.stats import ReducedStats
+from ddp_sentinel.core.verdict import Divergence
 from ddp_sentinel.incident import Culprit, Origin, Sample
 
 
+class GuiltyRows(NamedTuple):
+    """The part of a batch that a pipeline's guilty micro-batches were cut from."""
+
+    numbers: Sequence[int]
+    of: int
+    hold_bad_values: bool
+
+
 class Fault(NamedTuple):
-    """What a guard found on this rank."""
+    """What a guard or a probe found on this rank."""
 
     stage: str | None = None
     verdict: str = "unknown"
@@ -26,10 +35,15 @@ class Fault(NamedTuple):
     """The step that caused it, if that is an earlier one."""
     data: Any = None
     """The `ForwardData` whose samples are to be named."""
+    pipeline_stage: int | None = None
+    rows: GuiltyRows | None = None
+    if_alone: Any = None
+    """The `Fault` that it is instead, if other replicas have made the same update and are sound."""
 
     def describe(self, culprit: Culprit) -> None:
         culprit.stage, culprit.verdict, culprit.reason = self.stage, self.verdict, self.reason
         culprit.advice, culprit.micro_batch, culprit.chain = self.advice, self.micro_batch, list(self.chain)
+        culprit.pipeline_stage = self.pipeline_stage
         culprit.parameters, culprit.buffers, culprit.samples = (
             list(self.parameters),
             list(self.buffers),
@@ -64,6 +78,8 @@ class RankReport(NamedTuple):
     """Those of its own guards."""
     bad_fields: tuple[str, ...] = ()
     """The fields of its batches that hold NaN or inf."""
+    conventions: tuple[str, ...] = ()
+    """Those that hold an inf on purpose, as `name=-inf`."""
     declines_replay: str | None = None
     host: str = ""
     node: str = ""
@@ -75,6 +91,15 @@ class RankReport(NamedTuple):
     """The step and the id of its last incident."""
     norms: Sequence[float] = ()
     losses: Sequence[float] = ()
+    divergence: Divergence | None = None
+    may_be_alone: bool = False
+    """Its fault has an `if_alone`."""
+    may_drop: bool = False
+    copies: tuple[int, ...] = ()
+    """The steps that it can roll back to."""
+    last_good: int | None = None
+    """If its run has turned, or the replicas have parted."""
+    drifts: bool = False
 
     @property
     def bad_loss(self) -> bool:

@@ -8,10 +8,11 @@ NORM_LIMIT = math.sqrt((2 - 2.0**-23) * 2.0**127)
 """From here on an fp32 norm is inf, though every value is finite."""
 HALF_MAX = 65504.0
 SAME_DATA = 0.5
+MENDED, UNSOUND = 1, 2
 
 
 class StepStats(NamedTuple):
-    """The first four are measured on the device, the next six are known to the host."""
+    """The first four are measured on the device, the others but the last are known to the host."""
 
     norm: float = 0.0
     """Of the local gradients, as scaled."""
@@ -30,6 +31,12 @@ class StepStats(NamedTuple):
     """1 if the loop kept the gradients of the last checked backward; SAME_DATA if it cleared them for another pass."""
     measure_failed: float = 0
     """A rank failed to measure, so its zeros prove nothing."""
+    loss_limit: float = 0.0
+    """From here on the loss is a spike. Like `spike_limit`, it is 0 while there is none."""
+    copy_is_due: float = 0
+    """For a rollback."""
+    so_far: float = 0
+    """What the step's earlier checks have led to: nothing, MENDED or UNSOUND. A rank under `Join` would not know."""
     signals: Mapping[str, float] = {}
     """One number for each guard, by the name of its finding."""
 

@@ -38,20 +38,29 @@ class StepState:
     """The loop cleared a bad backward's gradients itself. It may have kept a copy, to combine with later ones."""
     has_side_backward: bool = False
     """A backward ran that did not reach the model."""
+    went_round: bool = False
+    """Since the last check, a backward has given the model gradients without the wrapper's knowledge."""
+    has_unread_gradients: bool = False
+    """A backward that needs no reduction, such as a regulariser's, has followed the check."""
     is_counted: bool = False
     """It turned out to be the rest of the step before, which has been counted as skipped."""
     finding: str | None = None
     has_incident: bool = False
     skip: Skip | None = None
     skip_is_fresh: bool = False
-    """No backward has started since the skip was decided."""
+    """The latest backward is one of this step, and no other has started since."""
     bad_gradients: bool = False
+    was_refused: bool = False
+    """The library that runs the update has left it out by itself."""
     overflowed: bool = False
     """This rank's own gradients overflowed under a GradScaler."""
     loss: float = math.nan
     norm: float = math.nan
     agreed_norm: float = math.nan
+    agreed_loss: float = math.nan
+    """The greatest magnitude over the ranks, with the sign of this rank's."""
     scale: float = 0.0
+    stats: ReducedStats | None = None
 
     @property
     def scaler_skips(self) -> bool:
@@ -59,8 +68,8 @@ class StepState:
 
     @property
     def is_skipped(self) -> bool:
-        """By the sentinel or by GradScaler."""
-        return self.skip is not None or self.scaler_skips
+        """By the sentinel, by GradScaler or by the library."""
+        return self.skip is not None or self.scaler_skips or self.was_refused
 
     def start_backward(self) -> None:
         self.skip_is_fresh = False
@@ -74,18 +83,21 @@ class StepState:
         """Whether the loop has dropped this step with no update, so that the backward of `agreed` starts another."""
         if self.phase is Phase.OPEN or agreed.gradients_kept >= 1:
             return False
-        is_bad = not math.isfinite(agreed.norm + agreed.loss)
+        norm = agreed.unscaled(agreed.norm)
+        is_bad = not math.isfinite(norm + agreed.loss) or policy.is_spike(agreed, norm, agreed.loss)
         # A second pass over the same bad data, as under SAM, is the same fault.
         return not (self.skip and is_bad and agreed.gradients_kept == SAME_DATA and self.checks < _MAX_PASSES)
 
     def check(self, stats: ReducedStats) -> None:
         """The ranks have reduced their stats. A decided skip stays in force."""
         self._move(Phase.SKIPPING if self.skip else Phase.CHECKED)
-        own, agreed = stats
-        self.checks += 1
+        own, agreed = self.stats = stats
+        self.went_round = self.has_unread_gradients = False
+        self.checks, self.skip_is_fresh = self.checks + 1, self.skip is not None
         self.scale, self.agreed_norm = agreed.scale, agreed.unscaled(agreed.norm)
         if self.finding is None:  # Later micro-batches hold the reduced fault, on every rank.
             self.loss, self.norm = own.loss, agreed.unscaled(own.norm)
+            self.agreed_loss = -agreed.loss if own.loss < 0 else agreed.loss
 
     def inspect(self, stats: ReducedStats, inspection: policy.Inspection, finding: str | None) -> bool:
         """Return whether the finding is news."""
@@ -102,6 +114,10 @@ class StepState:
             self._move(Phase.SKIPPING)
             related = skip.related | self.skip.related if self.skip else skip.related
             self.skip, self.skip_is_fresh = dataclasses.replace(skip, related=related), True
+
+    def mend(self) -> None:
+        """The guilty micro-batches have been dropped, so the update may run and a later fault is news."""
+        self.finding, self.has_incident, self.bad_gradients, self.overflowed = None, True, False, False
 
     def skip_at_update(self) -> None:
         """The optimizer was about to get non-finite gradients, after the checks had passed."""

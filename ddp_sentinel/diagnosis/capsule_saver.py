@@ -3,6 +3,7 @@
 import contextlib
 import shutil
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -23,8 +24,11 @@ RANKS_THAT_SAVE = 2
 
 
 class _CapsuleObserver(Observer):
-    def __init__(self, folder: Path, contents: capsule.Contents, max_bytes: float, deadline: float) -> None:
+    def __init__(
+        self, folder: Path, contents: capsule.Contents, max_bytes: float, deadline: float, birth: Event | None
+    ) -> None:
         self._arguments = folder, contents, max_bytes, deadline
+        self._birth = birth
         self._loss: Tensor | None = None
         self.saved = False
 
@@ -33,7 +37,7 @@ class _CapsuleObserver(Observer):
         folder, contents, max_bytes, deadline = self._arguments
         names = {id(leaf): name for name, leaf in models.leaves if name} | models.labels
         names |= {id(slot.get()): slot.name for slot, _ in models.buffers}
-        recorder = capsule.CapsuleRecorder(folder, contents, names, max_bytes, deadline)
+        recorder = capsule.CapsuleRecorder(folder, contents, names, max_bytes, deadline, _mark_for(self._birth))
         try:
             with recorder:
                 yield
@@ -43,6 +47,30 @@ class _CapsuleObserver(Observer):
 
     def loss_made(self, roots: list[Tensor]) -> None:
         self._loss = next((root for root in roots if root.numel() == 1), None)
+
+
+class _OperandObserver(Observer):
+    def __init__(self, mark: capsule.OriginMark) -> None:
+        self.catcher = capsule.OperandCatcher(mark)
+
+    def watching(self, models: IsolatedModels) -> contextlib.AbstractContextManager[Any]:
+        return self.catcher
+
+
+def _origin_call(replayer: Replayer, subject: Subject, birth: Event | None, deadline: float) -> Any:
+    """The op and its operands. Those that the trace could not keep take one more replay."""
+    mark = _mark_for(birth)
+    if mark is None or not mark.lacks_operands or time.monotonic() > deadline:
+        return birth.call if birth else None
+    observer = _OperandObserver(mark)
+    replayer.run(Trial(subject.program, observer=observer, optional=True))
+    return observer.catcher.call
+
+
+def _mark_for(birth: Event | None) -> capsule.OriginMark | None:
+    if birth is None or birth.place is None or birth.source != "op":
+        return None
+    return capsule.OriginMark(birth.place.op, birth.place.site, birth.place.order, birth.call)
 
 
 class CapsuleSaver:
@@ -89,11 +117,12 @@ class CapsuleSaver:
         with self._staging(large=size >= GIB and any_size) as folder:
             if folder is None:
                 return
-            recording = _CapsuleObserver(folder, contents, self._room, deadline - 1)
+            recording = _CapsuleObserver(folder, contents, self._room, deadline - 1, birth)
             if (any_size or size < GIB) and size < self._room:
-                replayer.run(Trial(subject.program, observer=recording, optional=True))
+                replayer.run(Trial(subject.program, observer=recording, optional=True, measured=False))
             if not recording.saved:
-                capsule.save_without_weights(folder, contents, birth.call if birth else None, self._room)
+                call = _origin_call(replayer, subject, birth, deadline - 1)
+                capsule.save_without_weights(folder, contents, call, self._room)
 
     def save_batch(self, identity: Identity) -> None:
         """All that can be saved with no replay."""

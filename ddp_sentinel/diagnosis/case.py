@@ -2,14 +2,23 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, NamedTuple
 
+from ddp_sentinel.compat.frames import Site
 from ddp_sentinel.config import Options
 from ddp_sentinel.core.rate_limit import TokenBucket
 from ddp_sentinel.core.records import Finding, RankReport, RankSummary
+from ddp_sentinel.core.verdict import Divergence, Verdict
 from ddp_sentinel.incident import Culprit, Incident
 from ddp_sentinel.probes.base import Probe
 from ddp_sentinel.recording.micro_batches import MicroBatch
 from ddp_sentinel.recording.session import Recording
+
+
+class FullDiagnosis(NamedTuple):
+    step: int
+    verdict: Verdict
+    mend: str | None
 
 
 @dataclass
@@ -18,8 +27,7 @@ class DiagnosisHistory:
 
     incidents: TokenBucket = field(default_factory=lambda: TokenBucket(10, 30.0))
     backoffs: TokenBucket = field(default_factory=lambda: TokenBucket(3, 60.0))
-    origins: dict[object, list[int]] = field(default_factory=dict)
-    """The steps at which each origin was diagnosed in full."""
+    origins: dict[object, list[FullDiagnosis]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -36,6 +44,10 @@ class StepContext:
     history: DiagnosisHistory
     in_half: bool
     updates_in_backward: bool
+    divergence: Divergence | None = None
+    unrest: str | None = None
+    models: list[Any] = field(default_factory=list)
+    """Those of `probes`, so that the collector frees none during a replay."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +60,9 @@ class Case:
     suspects: list[int]
     capsule_room: float
     """The bytes that this incident's capsules may take."""
+    alone: bool = False
+    """No other rank takes part, as in an evaluation or a rank that is dying."""
+    raised_at: Site | None = None
 
 
 @dataclass
@@ -57,6 +72,8 @@ class Conclusion:
     reproduced: bool = False
     failure: str | None = None
     """What made this rank end the diagnosis for all."""
+    mend: str | None = None
+    """What to change at the origin's line."""
     replays: int = 0
     seconds: float = 0.0
     capsule: Path | None = None

@@ -1,5 +1,6 @@
 """One rank's conclusion on an incident: what the evidence shows, then what replays add. It never raises."""
 
+import contextlib
 import math
 import time
 import warnings
@@ -7,9 +8,11 @@ import warnings
 import torch
 
 from ddp_sentinel import console
+from ddp_sentinel.comm.collectives import Collectives
 from ddp_sentinel.core import blame, policy
 from ddp_sentinel.core.policy import Decision
-from ddp_sentinel.core.records import Fault
+from ddp_sentinel.core.records import Fault, GuiltyRows
+from ddp_sentinel.core.verdict import Divergence, Evidence, judge
 from ddp_sentinel.diagnosis.advice import advice_for
 from ddp_sentinel.diagnosis.capsule_saver import CapsuleSaver
 from ddp_sentinel.diagnosis.case import Case, Conclusion, StepContext
@@ -20,37 +23,54 @@ from ddp_sentinel.recording.identity import describe_data
 from ddp_sentinel.recording.micro_batches import MicroBatch
 from ddp_sentinel.replay.lockstep import Aborted, Lockstep
 from ddp_sentinel.replay.memory import free_bytes
-from ddp_sentinel.replay.replayer import describe_error
+from ddp_sentinel.replay.replayer import Replayer, describe_error
 
+OTHER_THREADS = "another thread trains a model, and a replay would disturb it"
 _MAX_NAMES = 256
 _SHARE_OF_TIMEOUT = 0.4
 _SHARE_OF_LARGEST_NORM = 0.01
 
 
-def reason_to_decline(context: StepContext, finding: str, decision: Decision) -> str | None:
+def reason_to_decline(context: StepContext, finding: str, decision: Decision, fault: Fault | None = None) -> str | None:
     """Why this rank will not replay. If any rank has a reason, none does."""
     mode, ending, limit = context.options.diagnose, decision.action == "halted", context.history.incidents
-    if not policy.RULES[finding].replayed:
+    is_lost = finding == policy.STATE and decision.action in ("halted", "rolled_back")
+    may_be_update = is_lost and not context.divergence and (not fault or fault.step is not None)
+    if not policy.RULES[finding].replayed and not (may_be_update and not context.probe.runs_update):
         return "a replay would add nothing"
+    if context.probe.declines_replay:
+        return context.probe.declines_replay
+    if context.probe.runs_update and not context.micro_batches:
+        return "the library found the gradients non-finite once they were summed, and a replay sums nothing"
     if mode == "off" or (mode == "on_halt" and not ending):
         return f"diagnose is set to {mode}"
     if not context.recording.recorder.enabled:
         return "this version of torch cannot be recorded"
+    if context.recording.trains_on_other_threads():
+        return OTHER_THREADS
     if context.updates_in_backward:
         return "the optimizer ran inside backward, so the weights that failed are gone"
     if not ending and finding != policy.BACKOFF and not limit.has_room():
         return f"diagnosis is limited to {limit.burst} at once, then one every {limit.seconds:g} s"
-    if not ending and not _has_memory(context.probe):
+    if not has_memory(context, ending=ending):
         return f"rank {context.probe.collectives.rank} lacks the memory for a replay"
     return None
 
 
-def _has_memory(probe: Probe) -> bool:
+def has_memory(context: StepContext, *, ending: bool) -> bool:
     """A replay needs a second set of gradients, and the step's activations. A host counts those as they come."""
-    needed = 2 * sum(shard.gradient.nbytes for shard in probe.shards() if shard.gradient is not None)
+    probe = context.probe
+    needed = sum(other.gathered_bytes() for other in _on_the_same_ranks(context))
+    if ending:  # The job is lost anyway, but a gather that fails on one rank would leave the others waiting.
+        return not needed or free_bytes(probe.device) > needed
+    needed += probe.gradient_bytes() * (1 if probe.device.type == "cuda" else 2)
     if probe.device.type == "cuda":
-        needed = needed // 2 + torch.cuda.max_memory_allocated(probe.device) - torch.cuda.memory_allocated(probe.device)
+        needed += torch.cuda.max_memory_allocated(probe.device) - torch.cuda.memory_allocated(probe.device)
     return free_bytes(probe.device) > needed
+
+
+def _on_the_same_ranks(context: StepContext) -> list[Probe]:
+    return [probe for probe in context.probes if probe.collectives.groups == context.probe.collectives.groups]
 
 
 def declined(case: Case) -> str | None:
@@ -71,7 +91,10 @@ def before_replays(case: Case) -> Conclusion:
 def conclude(case: Case) -> Conclusion:
     """Runs collectives if, and only if, every rank is willing to replay."""
     conclusion = _read(case, declined(case))
-    traced = declined(case) is None and _experiment(case, conclusion)
+    with contextlib.ExitStack() as models:
+        for probe in _on_the_same_ranks(case.context) if declined(case) is None else ():
+            models.enter_context(probe.gathered())
+        traced = declined(case) is None and experiment(case, conclusion)
     with console.best_effort("concluding the diagnosis"):
         if not traced:
             _narrow_without_replay(case, conclusion)
@@ -87,7 +110,17 @@ def _read(case: Case, reason: str | None) -> Conclusion:
         conclusion.culprit.reason = reason
         with console.best_effort("reading the evidence"):
             _read_evidence(case, conclusion.culprit)
+            if case.finding.name not in (policy.DESYNC, policy.DRIFT):
+                heed_run_up(conclusion.culprit, case.context.divergence, case.finding.faults.get(case.finding.name))
     return conclusion
+
+
+def heed_run_up(culprit: Culprit, divergence: Divergence | None, fault: Fault | None) -> None:
+    """The verdict that needs no replay. Weights that no update can have spoiled are still bad state."""
+    is_state = culprit.verdict == "state" and (fault is None or fault.step is None)
+    evidence = Evidence(culprit.reason if is_state else None, divergence, bad_input=bool(culprit.samples))
+    if divergence and (verdict := judge(evidence)).name == "divergence":
+        culprit.verdict, culprit.reason, culprit.advice = *verdict, divergence.advice
 
 
 def _narrow_without_replay(case: Case, conclusion: Conclusion) -> None:
@@ -103,6 +136,8 @@ def _read_evidence(case: Case, culprit: Culprit) -> None:
         if fault.data is not None:
             describe_data(culprit, fault.data)
         return
+    if (located := finding.faults.get(finding.name)) and located.rows:
+        return _read_located(case, culprit, located, located.rows)
     own = next(rank for rank in case.reports if rank.rank == culprit.rank)
     culprit.buffers = list(finding.faults.get(policy.BUFFERS, Fault()).buffers[:_MAX_NAMES])
     if blame.born_in_reduction(finding.name, case.reports):
@@ -112,13 +147,26 @@ def _read_evidence(case: Case, culprit: Culprit) -> None:
     culprit.parameters = list(dict.fromkeys(names))[:_MAX_NAMES]
     micros, usual = context.micro_batches, blame.usual_bad_fields(case.reports, case.suspects)
     bad_losses = [micro for micro in micros if micro.has_bad_loss()]
-    if bad_losses or len(micros) == 1:
-        culprit.micro_batch = (bad_losses or micros)[0].index
+    known = bad_losses or (micros if len(micros) == 1 else [])
+    culprit.micro_batch = known[0].index if known else context.probe.first_bad_backward()
     if blame.is_locally_bad(own):
         for micro in bad_losses or micros:
             if samples := micro.identity().bad_samples(usual):
                 culprit.micro_batch = micro.index if not culprit.samples and not bad_losses else culprit.micro_batch
                 culprit.stage, culprit.samples = "input", culprit.samples + samples
+
+
+def _read_located(case: Case, culprit: Culprit, fault: Fault, rows: GuiltyRows) -> None:
+    """Every stage of a pipeline may load the same batch, so that another rank holds a bad value does not excuse it."""
+    fault.describe(culprit)
+    identity = case.context.micro_batches[-1].identity()
+    identity.describe_batch(culprit)
+    samples = identity.bad_samples() if rows.hold_bad_values else []
+    if rows.numbers and all(part.size == rows.of for part in identity.parts):
+        in_rows = [sample for sample in samples if sample.row in rows.numbers]
+        if in_rows or not samples:  # Otherwise the loop has shuffled the rows.
+            samples, culprit.batch = in_rows, [sample for sample in culprit.batch if sample.row in rows.numbers]
+    culprit.samples, culprit.stage = samples, "input" if samples else culprit.stage
 
 
 def _parameters(case: Case, has_bad_gradients: bool) -> list[str]:
@@ -129,19 +177,24 @@ def _parameters(case: Case, has_bad_gradients: bool) -> list[str]:
     return [name for name, norm in norms.items() if has_bad_gradients and not math.isfinite(norm)]
 
 
-def _experiment(case: Case, conclusion: Conclusion) -> bool:
+def experiment(case: Case, conclusion: Conclusion) -> bool:
     """Return whether the replays ran to their end."""
     context, started = case.context, time.perf_counter()
     seconds = min(context.options.diagnose_seconds, context.probe.collectives.timeout() * _SHARE_OF_TIMEOUT)
-    lockstep, experiments = Lockstep(context.probe.collectives, seconds), None
+    lockstep = Lockstep(Collectives([], context.probe.device) if case.alone else context.probe.collectives, seconds)
+    replayer = Replayer(context.probe, context.probes, context.recording, lockstep)
+    replayer.raised_at = case.raised_at
     (context.history.backoffs if case.finding.name == policy.BACKOFF else context.history.incidents).spend()
     try:
-        from ddp_sentinel.diagnosis.experiments import Experiments  # It imports names that this torch may lack.
+        # They import names that this torch may lack.
+        from ddp_sentinel.diagnosis import experiments, update
 
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # the step has given them already
-            experiments = Experiments(case, conclusion, lockstep)
-            experiments.run()
+            warnings.simplefilter("ignore")  # The step has given them already.
+            if case.finding.name == policy.STATE:
+                update.find_origin(case, conclusion, replayer, lockstep)
+            else:
+                experiments.Experiments(case, conclusion, replayer, lockstep).run()
         lockstep.vote("done")
     except Aborted:
         conclusion.failure = "the ranks' steps run different collectives" if lockstep.out_of_step else None
@@ -150,11 +203,11 @@ def _experiment(case: Case, conclusion: Conclusion) -> bool:
         lockstep.give_up()
         console.debug(error)
     with console.best_effort("checking that the replays left the job alone", protects=True):
-        if changed := experiments and experiments.replayer.changed():
+        if changed := replayer.changed():
             message = f"a replay of step {context.step} changed {console.some(changed, 3)}, behind torch's dispatcher"
             console.lose_protection("replay wrote", f'{message}. Set diagnose="on_halt" for this job')
     conclusion.seconds = time.perf_counter() - started
-    conclusion.replays = experiments.replayer.rounds if experiments else 0
+    conclusion.replays = replayer.rounds
     return not lockstep.ended and (conclusion.reproduced or not conclusion.guilty)
 
 
@@ -164,7 +217,14 @@ def _add_advice_and_batch(case: Case, conclusion: Conclusion, *, replayed: bool)
     micros: list[MicroBatch] = [m for m in case.context.micro_batches if m.index == culprit.micro_batch]
     if not policy.RULES[finding.name].replayed:
         return
-    culprit.advice = advice_for(culprit, scaled=finding.stats.agreed.scale > 0, kind=case.incident.kind)
+    micros = [] if case.context.probe.locates_faults else micros  # A pipeline's micro-batches are parts of one batch.
+    culprit.advice = advice_for(
+        culprit,
+        conclusion.mend,
+        case.context.divergence,
+        scaled=finding.stats.agreed.scale > 0,
+        kind=case.incident.kind,
+    )
     for micro in micros:
         identity = micro.identity()
         identity.describe_batch(culprit)

@@ -11,6 +11,7 @@ from ddp_sentinel.replay.events import Event
 from ddp_sentinel.replay.program import Program
 from ddp_sentinel.replay.replayer import Replayer, Result, Symptom, Trial
 from ddp_sentinel.replay.tracer import Tracer
+from ddp_sentinel.replay.weights import ORDINARY
 
 _MAX_HEALING_TRIALS = 8
 
@@ -40,12 +41,14 @@ class Locator:
     def __init__(self, replayer: Replayer, modules: Mapping[int, str], usual_fields: frozenset[str]) -> None:
         self._replayer, self._modules, self._usual_fields = replayer, modules, usual_fields
 
-    def trace(self, subject: Subject, symptom: Symptom, healed: frozenset[Any] = frozenset()) -> Trace:
+    def trace(
+        self, subject: Subject, symptom: Symptom, healed: frozenset[Any] = frozenset(), *, optional: bool = False
+    ) -> Trace:
         fields = subject.rows.fields
         masks = [field.value for field in fields if field.name in self._usual_fields or field.is_mask()]
         tracer = Tracer(self._modules, subject.program.fields, masks, healed, symptom.bad_loss)
         replacements = {field.value: heal(field.tensor) for field in fields if field.value in healed}
-        result = self._replayer.run(Trial(subject.program, replacements, tracer, optional=bool(healed)))
+        result = self._replayer.run(Trial(subject.program, replacements, tracer, optional=optional or bool(healed)))
         return Trace(tracer, result, origin.births(tracer.spoiled) if tracer.spoiled else {})
 
     def is_victim(self, subject: Subject, trace: Trace) -> bool:
@@ -57,6 +60,11 @@ class Locator:
     def culprit_among(self, subject: Subject, symptom: Symptom, trace: Trace) -> tuple[Event, Trace] | None:
         """The birth that spoils the step by itself. Others may be masked further on, and are innocent."""
         suspects = [birth for birth in trace.births if birth.source != "received"]
+        if suspects and any(link.source == "hidden" and link.parents for c in trace.births.values() for link in c):
+            # Nothing shows what a hidden kernel read. If the step stays bad without these births, it made its own.
+            without = self.trace(subject, symptom, frozenset(birth.key for birth in suspects))
+            if own := [birth for birth in without.births if birth.source == "hidden"]:
+                return own[0], without
         if len(suspects) <= 1:
             return (suspects[0], trace) if suspects else None
         keys, trials = {birth.key for birth in suspects}, 0
@@ -73,3 +81,12 @@ class Locator:
                     return found[birth.key], alone
                 keys |= found.keys()  # healing has uncovered more
         return None if trials >= _MAX_HEALING_TRIALS else (suspects[0], trace)
+
+    def bad_operand(self, subject: Subject, symptom: Symptom, birth: Event) -> Any:
+        """The label of the one parameter that the origin took as it is, and with other values in which all is well."""
+        labels = (birth.place.forward or birth.place).weights if birth.place else frozenset()
+        cures = []
+        for label in sorted(labels, key=str):
+            result = self.trace(subject, symptom, frozenset([(ORDINARY, label)])).result
+            cures += [] if result.error or symptom.shows_in(result) else [label]
+        return cures[0] if len(cures) == 1 else None

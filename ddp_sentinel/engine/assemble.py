@@ -1,6 +1,7 @@
 """Puts an incident together from the ranks' reports and conclusions."""
 
 import math
+import re
 from typing import Any
 
 from ddp_sentinel.core import policy
@@ -11,6 +12,8 @@ from ddp_sentinel.report import terminal
 
 DETAILED_CULPRITS = 8
 _MAX_PARAMETER_NORMS = 4096
+_RESUMING = re.compile(r"^resume from the last checkpoint(; |, and )|, and (resume from .*|start again)$")
+"""The part of an advice that a rollback has carried out."""
 
 
 def incident_id(step: int, token: str) -> str:
@@ -48,12 +51,16 @@ def complete(
             culprit.loss, culprit.gradient_norm = rank.loss, rank.norm
             if failure and culprit.verdict == "unknown" and culprit is not bare:
                 culprit.reason = f"the replay was given up: {failure}"
+            if incident.action == "rolled_back" and culprit.advice:
+                culprit.advice = _RESUMING.sub("", culprit.advice)
             incident.culprits.append(culprit)
         elif spread or rank.bad_loss:
             incident.victims.append(rank.rank)
-    incident.summary = terminal.summary(incident)
     incident.model = type(case.context.probe.module).__name__
     incident.history = _history(case.reports, case.context.step, scales, incident.loss_scale)
+    if case.finding.name == "spike" and policy.is_spike_in_loss_alone(case.finding.stats.agreed):
+        incident.history["spike_in"] = "loss"
+    incident.summary = terminal.summary(incident)
     incident.parameter_norms = _largest(case.reduced_norms)
     if replays := max(summary.replays for summary in summaries.values()):
         incident.diagnosis = {"seconds": max(summary.seconds for summary in summaries.values()), "replays": replays}
@@ -62,6 +69,7 @@ def complete(
 def _history(reports: list[RankReport], step: int, scales: list[float], scale: float | None) -> dict[str, Any]:
     length = max(len(rank.norms) for rank in reports)
     complete = [rank.losses for rank in reports if len(rank.losses) == length]
+    complete = list(filter(any, complete)) or complete  # Only the last stage of a pipeline has a loss.
 
     def ending_now(values: Any) -> list[float | None]:
         return [None] * (length - len(values)) + [float(f"{value:.5g}") for value in values[-length:]]

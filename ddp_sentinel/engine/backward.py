@@ -2,7 +2,6 @@
 
 import functools
 import threading
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ddp_sentinel import console
+from ddp_sentinel.compat import own_time
 from ddp_sentinel.compat.autograd import graph_leaves
 from ddp_sentinel.compat.compiler import is_capturing
 from ddp_sentinel.compat.tensors import local
@@ -18,7 +18,9 @@ from ddp_sentinel.core.records import Finding
 from ddp_sentinel.engine.measurement import Measurement
 from ddp_sentinel.engine.sentinel import Sentinel
 from ddp_sentinel.errors import TrainingHalted
+from ddp_sentinel.guards import asserts
 from ddp_sentinel.node import counters
+from ddp_sentinel.recording import side_backward
 from ddp_sentinel.recording.micro_batches import BackwardRoots
 from ddp_sentinel.recording.session import Recording
 
@@ -32,23 +34,43 @@ class BackwardPass:
     def run(self, engine: Callable[[], Any], sentinels: list[Sentinel]) -> Any:
         """Runs collectives. Raises TrainingHalted, on every rank, if the job must halt."""
         watching = [] if is_capturing() else [s for s in sentinels if s._probe.model is not None and self._may_reach(s)]
-        measurements = {s: s._backward_starts(self._roots, self._scaler, lambda: self._described) for s in watching}
-        completed = False
+        unsynced = [(s._forwards, s._forwards.pending, s._forwards.unchecked) for s in watching]
+        try:
+            return self._run(engine, watching)
+        except RuntimeError:
+            for log, pending, unchecked in unsynced:
+                if asserts.has_failed(log.recording.recorder.tape.device):  # The report at exit needs the batches.
+                    log.pending, log.unchecked = pending, unchecked
+            raise
+
+    def _run(self, engine: Callable[[], Any], watching: list[Sentinel]) -> Any:
+        measurements, completed = self._start(watching), False
         try:
             result = engine()
             completed = True
         finally:
-            started = time.perf_counter()
-            for sentinel, measurement in measurements.items():
-                sentinel._backward_stops(measurement, completed=completed)
+            self._end(measurements, completed=completed)
+            counters.current.own_seconds = own_time.seconds
+        return result
+
+    @own_time.counted
+    def _start(self, watching: list[Sentinel]) -> dict[Sentinel, Measurement]:
+        return {s: s._backward_starts(self._roots, self._scaler, lambda: self._described) for s in watching}
+
+    @own_time.counted
+    def _end(self, measurements: dict[Sentinel, Measurement], *, completed: bool) -> None:
+        for sentinel, measurement in measurements.items():
+            sentinel._backward_stops(measurement, lambda: self._described, completed=completed)
         try:
-            if reached := {s: measurement for s, measurement in measurements.items() if measurement.sync.reached}:
+            if completed and (reached := {s: each for s, each in measurements.items() if each.sync.reached}):
                 self._check(reached)
+            elif measurements and self._recording.on_training_thread() and self._recording.recorder.wanted:
+                with console.best_effort("recording a backward"):
+                    scale = None if self._scaler is None else self._scaler._scale
+                    side_backward.record(self._recording.recorder.tape, self._roots, self._seeds, scale)
         finally:
             for sentinel in measurements:
                 sentinel._forwards.roots = []
-            counters.current.own_seconds += time.perf_counter() - started
-        return result
 
     def _may_reach(self, sentinel: Sentinel) -> bool:
         """A backward on another thread may run beside the model's own, and must then leave its state alone."""
@@ -69,6 +91,7 @@ class BackwardPass:
         with console.best_effort("noting the loss"):
             tape = self._recording.recorder.tape
             backward.values = [tape.find_with_graph(root) for root in self._roots]
+            backward.seed_values = [None if seed is None else tape.find(seed) for seed in self._seeds]
             tape.scalars.clear()
             for value in backward.values:
                 self._recording.batches.mark_consumed(value.batches if value else ())
@@ -88,8 +111,8 @@ class BackwardPass:
             for sentinel, measurement in reached.items():
                 if measurement.sync.reduced:
                     sentinel._forget_checked()
-            if all(sentinel._updates_by_hand() and not sentinel._forwards.unchecked for sentinel in reached):
-                recording.end_step()
+        if all(sentinel._updates_by_hand() and not sentinel._forwards.unchecked for sentinel in reached):
+            recording.end_step()
 
     def _handle(self, findings: dict[Sentinel, Finding], reached: list[Sentinel]) -> None:
         """The models that share their ranks get one incident, for the gravest of their findings."""

@@ -5,7 +5,7 @@ reduced values choose the path.
 """
 
 import copy
-import math
+import dataclasses
 import pickle
 import time
 
@@ -13,10 +13,14 @@ from ddp_sentinel import console
 from ddp_sentinel.comm.store import node_name
 from ddp_sentinel.core import blame, policy
 from ddp_sentinel.core.records import Fault, Finding, RankReport, RankSummary
+from ddp_sentinel.core.recovery import is_cured_by_rollback, step_to_restore
 from ddp_sentinel.diagnosis.case import Case, Conclusion, StepContext
 from ddp_sentinel.diagnosis.conclude import before_replays, conclude, declined
 from ddp_sentinel.engine import assemble
+from ddp_sentinel.engine.repeats import Repeats
+from ddp_sentinel.engine.run_up import RunUpTracker
 from ddp_sentinel.incident import Culprit, Incident, culprit_from_dict, plain
+from ddp_sentinel.report import terminal
 from ddp_sentinel.report.publisher import Publisher
 
 
@@ -25,18 +29,29 @@ class Investigation:
         """Runs collectives: the ranks exchange their reports, and so come to one decision."""
         self._collectives, self._publisher = context.probe.collectives, publisher
         reports: list[RankReport] = sorted(self._collectives.all_gather(own), key=lambda report: report.rank)
-        incident = assemble.outline(finding, reports, policy.gravest([report.decision for report in reports]))
+        context = dataclasses.replace(context, divergence=blame.divergence(reports))
+        if any(r.may_be_alone for r in reports) and not all(finding.name in r.findings for r in reports):
+            finding, reports = _on_some_replicas(finding, reports)
+        decision = policy.gravest([report.decision for report in reports])
+        has_gone_wrong = bool(context.divergence) or any(report.drifts for report in reports)
+        is_cured = decision.action == "halted" and is_cured_by_rollback(finding.name, diverges=has_gone_wrong)
+        restored = step_to_restore(reports) if is_cured else None
+        self.may_drop = restored is None and all(report.may_drop for report in reports)
+        incident = assemble.outline(finding, reports, decision if restored is None else policy.Decision("rolled_back"))
+        incident.restored_step = restored
         suspects = []
         with console.best_effort("blaming a rank"):
             suspects = blame.suspects(finding.name, reports, finding.stats.agreed)
+        if context.probe.locates_faults and not blame.born_in_reduction(finding.name, reports):
+            suspects = [report.rank for report in reports if finding.name in report.findings]
         room = publisher.capsule_room(incident, context.options)
         self._case = Case(context, finding, reports, incident, _reduced_norms(context, finding), suspects, room)
 
-    def diagnose(self, scales: list[float]) -> Incident | None:
+    def diagnose(self, run_up: RunUpTracker, repeats: Repeats) -> Incident | None:
         """Runs collectives. Returns None if the replays show that nothing is wrong."""
         case, name = self._case, self._case.finding.name
         if declined(case) is None and name not in (policy.BACKOFF, policy.BUFFERS):
-            self._publish_first(scales)
+            self._publish_first(run_up)
         self._conclusion = conclude(case)
         summaries = self._gather(self._conclusion)
         self._capsule_bytes = sum(summary.capsule_bytes for summary in summaries.values())
@@ -48,13 +63,15 @@ class Investigation:
             return None
         if name == policy.BUFFERS and reproduced:  # The others got the buffer by DDP's broadcast.
             summaries = {rank: summary._replace(guilty=rank in reproduced) for rank, summary in summaries.items()}
-        self._complete(case.incident, self._conclusion, summaries, scales)
+        self._complete(case.incident, self._conclusion, summaries, run_up)
+        with console.best_effort("comparing with earlier incidents"):
+            (repeats.explain if declined(case) else repeats.note)(case)
         return case.incident
 
-    def _publish_first(self, scales: list[float]) -> None:
+    def _publish_first(self, run_up: RunUpTracker) -> None:
         """A replay runs the user's code, and may end the job. What is known by now must survive that."""
         conclusion, incident = before_replays(self._case), copy.deepcopy(self._case.incident)
-        self._complete(incident, conclusion, self._gather(conclusion), scales)
+        self._complete(incident, conclusion, self._gather(conclusion), run_up)
         with console.best_effort("telling of the incident"):
             if self._writes():
                 self._publisher.publish_before_diagnosis(incident, self._case.context.options)
@@ -63,12 +80,14 @@ class Investigation:
         return {summary.rank: summary for summary in self._collectives.all_gather(conclusion.summary())}
 
     def _complete(
-        self, incident: Incident, conclusion: Conclusion, summaries: dict[int, RankSummary], scales: list[float]
+        self, incident: Incident, conclusion: Conclusion, summaries: dict[int, RankSummary], run_up: RunUpTracker
     ) -> None:
         guilty = sorted(rank for rank, summary in summaries.items() if summary.guilty)
         details = [self._culprit_of(rank, conclusion) for rank in guilty[: assemble.DETAILED_CULPRITS]]
         with console.best_effort("describing the incident"):
+            scales = [step.scale for step in run_up.past]
             assemble.complete(incident, self._case, summaries, [culprit for culprit in details if culprit], scales)
+        run_up.annotate(incident)
         incident.time = time.time()
 
     def _writes(self) -> bool:
@@ -80,6 +99,7 @@ class Investigation:
         """Runs a collective if the job halts."""
         case, rank = self._case, self._collectives.rank
         with console.best_effort("telling of the incident"):
+            case.incident.summary = terminal.summary(case.incident)
             self._publisher.publish(
                 case.incident,
                 case.context.options,
@@ -103,9 +123,18 @@ class Investigation:
         return None
 
 
+def _on_some_replicas(finding: Finding, reports: list[RankReport]) -> tuple[Finding, list[RankReport]]:
+    """The update is cleared, so the incident belongs to the step that found the fault."""
+    faults, step = (
+        {name: fault.if_alone or fault for name, fault in finding.faults.items()},
+        max(r.step for r in reports),
+    )
+    declined = "a replay would add nothing"
+    return dataclasses.replace(finding, faults=faults), [
+        r._replace(step=step, declines_replay=declined) for r in reports
+    ]
+
+
 def _reduced_norms(context: StepContext, finding: Finding) -> dict[str, float]:
-    probe, norms = context.probe, finding.norms
-    if probe.sharded:
-        totals = probe.collectives.all_reduce_sum([norm * norm for norm in norms.values()])
-        norms = {name: math.sqrt(total / probe.replicas()) for name, total in zip(norms, totals, strict=False)}
+    norms = context.probe.whole_norms(dict(finding.norms))
     return {name: finding.stats.agreed.unscaled(norm) for name, norm in norms.items()}

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 
 from ddp_sentinel import console
 from ddp_sentinel.comm.store import node_name
-from ddp_sentinel.compat.norms import exact_norm
 from ddp_sentinel.core import policy
 from ddp_sentinel.core.history import PastStep
 from ddp_sentinel.core.policy import Decision, Inspection
 from ddp_sentinel.core.records import Finding, RankReport
+from ddp_sentinel.core.recovery import is_cured_by_rollback
 from ddp_sentinel.core.stats import ReducedStats
 from ddp_sentinel.diagnosis.case import StepContext
 from ddp_sentinel.diagnosis.conclude import reason_to_decline
@@ -24,44 +24,48 @@ _HISTORY_NUMBERS = 1 << 16
 
 
 def inspect(probe: Probe, guards: Sequence[Guard], stats: ReducedStats, known: Inspection, min_scale: float) -> Finding:
-    """Runs one small collective. `known` holds this rank's earlier findings. The name is empty if all is well."""
+    """Runs small collectives. `known` holds this rank's earlier findings. The name is empty if all is well."""
     norms, faults = {}, {}
     with console.best_effort("inspecting the gradients"):
-        norms = {s.name: 0.0 if s.gradient is None else exact_norm(s.gradient) for s in probe.shards()}
+        norms = probe.gradient_norms()
     for guard in guards:
         with console.best_effort(f"checking for {guard.finding}"):
             if fault := guard.inspect(stats):
                 faults[guard.finding] = fault
     reduced = math.hypot(*norms.values())
     own = known._replace(
-        bad_gradients=math.isnan(stats.own.norm) or not math.isfinite(reduced),
+        bad_gradients=known.bad_gradients or math.isnan(stats.own.norm) or not math.isfinite(reduced),
         reduced_norm=reduced,
         gravest_fault=max(map(policy.severity, faults), default=0),
     )
     highest = probe.collectives.all_reduce_max(*own)
     inspection = Inspection._make(type(mine)(top) for mine, top in zip(own, highest, strict=True))
     name = policy.classify(stats.agreed, inspection, min_scale, probe.collectives.size)
+    if name in ("non_finite", "scale_collapse") and (fault := probe.first_fault()):
+        faults[name] = fault
     return Finding(name or "", inspection, stats, norms, faults)
 
 
 def rank_report(
-    context: StepContext, finding: Finding, decision: Decision, past: list[PastStep], earlier: Incident | None
+    context: StepContext, finding: Finding, plan: RankReport, past: list[PastStep], earlier: Incident | None
 ) -> RankReport:
-    """Never raises. The most important parts come first, in case the rest fails."""
+    """Complete `plan`, which says what this rank would do. It never raises, and the most important parts come first."""
     probe, own, inspection = context.probe, finding.stats.own, finding.inspection
     fault = finding.faults.get(finding.name)
-    report = RankReport(
-        probe.collectives.rank,
-        context.step if fault is None or fault.step is None else fault.step,
-        decision,
+    report = plan._replace(
+        step=context.step if fault is None or fault.step is None else fault.step,
         norm=policy.true_norm(own.norm, finding.stats.agreed, inspection, probe.collectives.size),
         loss=own.loss,
         bad_gradients=inspection.bad_gradients and not math.isfinite(own.norm) and not inspection.bad_before,
         findings=tuple(finding.faults),
+        may_be_alone=bool(fault and fault.if_alone),
         declines_replay="a rank failed to collect its evidence",
         run=run_name(),
         token=new_token(),
-        earlier=(earlier.step, earlier.id) if earlier else None,
+        earlier=(earlier.step, earlier.id)
+        if earlier and earlier.action != "dropped" and policy.DRIFT not in (earlier.kind, finding.name)
+        else None,
+        divergence=context.divergence,
     )
     with console.best_effort("collecting evidence"):
         past = past[1 - max(8, min(128, _HISTORY_NUMBERS // probe.collectives.size)) :]
@@ -69,7 +73,21 @@ def rank_report(
         losses = array.array("f", [step.loss for step in past] + [own.loss])
         report = report._replace(host=socket.gethostname(), node=node_name(), device=str(probe.device))
         report = report._replace(norms=norms, losses=losses)
-        fields = {name for micro in context.micro_batches for name in micro.identity().bad_fields()}
+        fields, conventions = set[str](), set[str]()
+        for identity in (micro.identity() for micro in context.micro_batches):
+            fields, conventions = fields | identity.bad_fields(), conventions | identity.conventions()
+        report = report._replace(conventions=tuple(sorted(name for name in conventions if len(name) <= 80)[:8]))
         report = report._replace(bad_fields=tuple(sorted(name[:80] for name in fields)[:8]))
-        report = report._replace(declines_replay=reason_to_decline(context, finding.name, decision))
+        report = report._replace(
+            declines_replay=reason_to_decline(context, finding.name, _likely(report, finding), fault)
+        )
     return report
+
+
+def _likely(report: RankReport, finding: Finding) -> Decision:
+    """A diagnosis may take more liberties in a job that is about to end."""
+    if report.decision.action != "halted":
+        return report.decision
+    if report.copies and is_cured_by_rollback(finding.name, diverges=report.divergence is not None or report.drifts):
+        return Decision("rolled_back")
+    return Decision("skipped") if report.may_drop else report.decision

@@ -1,7 +1,9 @@
 """Incidents that a rank must report with no collective. Ranks with the same news meet on the store."""
 
+import copy
 import socket
 import time
+from collections.abc import Callable
 from typing import Any
 
 from ddp_sentinel import console
@@ -19,6 +21,8 @@ from ddp_sentinel.report.background import with_time_limit
 from ddp_sentinel.report.publisher import Publisher, is_local_rank_zero, new_token, run_name
 
 _STORE_SECONDS = 5.0
+Diagnose = Callable[[Incident], None]
+"""Replays on this rank alone, and completes the incident."""
 
 
 class LocalIncidents:
@@ -43,28 +47,35 @@ class LocalIncidents:
         incident.world_size = collectives.size
         return incident
 
-    def publish(self, incident: Incident, options: Options, earlier: Incident | None, *, merge: bool) -> None:
+    def publish(
+        self, incident: Incident, options: Options, earlier: Incident | None, *, merge: bool, diagnose: Diagnose | None
+    ) -> None:
         """With `merge`, the ranks that report the same step within moments write one incident."""
         if earlier is not None:
             incident.run = earlier.run
             incident.id = earlier.id if merge and earlier.step == incident.step else incident.id
-        rank, entries = self._probe.collectives.rank, self._exchange(incident) if merge else []
-        if entries:
-            incident.id, incident.run = entries[0]["id"], entries[0]["run"]
-            culprits = {entry["culprit"]["rank"]: culprit_from_dict(entry["culprit"]) for entry in entries}
-            incident.culprits = [culprits[rank] for rank in sorted(culprits)]
-        incident.summary = terminal.summary(incident)
+        rank, own = self._probe.collectives.rank, incident.culprits[0]
+        entries = self._exchange(incident, "local") if merge else []
         ranks = [entry["culprit"]["rank"] for entry in entries]
         writes = not entries or [e["culprit"]["rank"] for e in entries if e["node"] == node_name()][:1] == [rank]
+        if entries:
+            incident.id, incident.run = entries[0]["id"], entries[0]["run"]
+        if diagnose is not None:
+            if writes:
+                self._publisher.publish_before_diagnosis(_merged(copy.copy(incident), own, entries), options)
+            with console.best_effort("the diagnosis"):
+                diagnose(incident)
+            entries += self._exchange(incident, "diagnosed") if len(entries) > 1 else []
+        _merged(incident, incident.culprits[0], entries)
         self._publisher.publish(incident, options, rank=rank, writes=writes, calls_back=ranks[:1] in ([], [rank]))
         if not writes:
             time.sleep(MERGE_SECONDS)  # The first rank to exit gets the writer killed.
 
-    def _exchange(self, incident: Incident) -> list[dict[str, Any]]:
+    def _exchange(self, incident: Incident, topic: str) -> list[dict[str, Any]]:
         entries: list[dict[str, Any]] = []
         if (channel := self.channel) is not None:
             own = {"id": incident.id, "run": incident.run, "node": node_name(), "culprit": plain(incident.culprits[0])}
-            key = f"local/{incident.kind}/{incident.step}"
+            key = f"{topic}/{incident.kind}/{incident.step}"
             with_time_limit(_STORE_SECONDS, lambda: entries.extend(channel.exchange(key, **own)))
         return entries
 
@@ -84,3 +95,11 @@ class LocalIncidents:
                 incident, options, rank=self._probe.collectives.rank, writes=writes, calls_back=False
             )
         return incident
+
+
+def _merged(incident: Incident, own: Culprit, entries: list[dict[str, Any]]) -> Incident:
+    others = [*incident.culprits, *(culprit_from_dict(entry["culprit"]) for entry in entries)]
+    culprits = {culprit.rank: culprit for culprit in (*others, own)}
+    incident.culprits = [culprits[rank] for rank in sorted(culprits)]
+    incident.summary = terminal.summary(incident)
+    return incident

@@ -3,9 +3,7 @@
 The methods with an underscore are for `engine/` and `hooks/`. Nothing below them ever gets a Sentinel.
 """
 
-import collections
-import contextlib
-import math
+import functools
 import time
 from collections.abc import Callable
 from typing import Any
@@ -18,37 +16,45 @@ from ddp_sentinel.actions import halt
 from ddp_sentinel.actions.skip import WeightBackup, with_bad_gradients
 from ddp_sentinel.comm.step_all_reduce import LocalStats, StepAllReduce
 from ddp_sentinel.comm.store import SideChannel
+from ddp_sentinel.compat import own_time
 from ddp_sentinel.compat.autograd import graph_leaves
 from ddp_sentinel.config import Options
 from ddp_sentinel.core import policy
-from ddp_sentinel.core.history import WINDOW, Baseline, PastStep, ScaleHistory
-from ddp_sentinel.core.policy import Decision, Inspection
+from ddp_sentinel.core.drift import JOINED
+from ddp_sentinel.core.policy import Inspection
 from ddp_sentinel.core.records import Fault, Finding
-from ddp_sentinel.core.stats import SAME_DATA, ReducedStats, StepStats
+from ddp_sentinel.core.run_up import WEIGHTS_LOADED
+from ddp_sentinel.core.stats import MENDED, SAME_DATA, UNSOUND, ReducedStats, StepStats
 from ddp_sentinel.core.step import Phase, Skip, StepState
+from ddp_sentinel.core.verdict import Divergence
 from ddp_sentinel.diagnosis.case import DiagnosisHistory, StepContext
-from ddp_sentinel.engine import inspection
+from ddp_sentinel.engine import inspection, saved_state
+from ddp_sentinel.engine.drift import HIGHEST, SIGNALS, DriftCheck
 from ddp_sentinel.engine.incidents import Investigation
-from ddp_sentinel.engine.local import LocalIncidents
+from ddp_sentinel.engine.local import Diagnose, LocalIncidents
+from ddp_sentinel.engine.local_faults import LocalFaults
 from ddp_sentinel.engine.measurement import Measurement
-from ddp_sentinel.errors import FormatError, TrainingHalted
-from ddp_sentinel.guards import GUARDS, outputs
+from ddp_sentinel.engine.recovery import Recovery
+from ddp_sentinel.engine.repeats import Repeats
+from ddp_sentinel.engine.unreduced import UnreducedUpdates
+from ddp_sentinel.engine.vitals import Vitals
+from ddp_sentinel.errors import TrainingHalted
+from ddp_sentinel.guards import GUARDS
 from ddp_sentinel.guards.desync import DesyncGuard
-from ddp_sentinel.guards.ranges import RangeMonitor
+from ddp_sentinel.guards.outputs import Death
 from ddp_sentinel.guards.watchdog import Watchdog
 from ddp_sentinel.guards.weights import WeightGuard
 from ddp_sentinel.incident import Incident
 from ddp_sentinel.node import counters
 from ddp_sentinel.probes.base import Probe
 from ddp_sentinel.probes.optimizers import UpdateTracker
-from ddp_sentinel.recording.batches import ForwardData
 from ddp_sentinel.recording.forwards import Forward, ForwardLog
 from ddp_sentinel.recording.graph import Batch, is_training
 from ddp_sentinel.recording.micro_batches import BackwardRoots
 from ddp_sentinel.recording.session import Recording
-from ddp_sentinel.report.publisher import Publisher, is_local_rank_zero
+from ddp_sentinel.report import proof
+from ddp_sentinel.report.publisher import Publisher
 
-STATE_FORMAT = 1
 _FAREWELL_SECONDS = 3.0
 _SIDE_BACKWARD = (
     "a backward that missed the watched model gave other parameters of its optimizer non-finite gradients. They are "
@@ -85,7 +91,7 @@ class Sentinel:
         self._current = StepState()
         self._previous: StepState | None = None
         """The last step, until the next backward: a second optimizer may still come for it."""
-        self._buffers_saved = False
+        self._is_announced = self._buffers_saved = False
         self._saved_for: tuple[Batch, ...] = ()
         """The batches of the forward without gradients before which the buffers were saved."""
         self._all_reduces_early = False
@@ -95,26 +101,27 @@ class Sentinel:
         self._skips_in_a_row = 0
         self._lasting: str | None = None
         """Under `observe`: a finding that persists, and has been reported."""
-        self._evaluation_reported_at = -1
         self._step_scaler: Any = None
         """The GradScaler whose `scale` this step has called."""
         self._scaler: Any = None
         """One that steps the optimizer of a loop which scales its loss by hand."""
         self._updates_without_backward = 0
-        self._past: collections.deque[PastStep] = collections.deque(maxlen=WINDOW)
-        self._scales, self._baseline, self._diagnoses = ScaleHistory(), Baseline(), DiagnosisHistory()
+        self._vitals, self._repeats, self._diagnoses = Vitals(probe), Repeats(), DiagnosisHistory()
         self._updates, self._forwards = UpdateTracker(probe), ForwardLog(probe.model, recording)
         guards: dict[type, Any] = {kind: kind(probe, self._updates, self._forwards, all_probes) for kind in GUARDS}
         self._guards = list(guards.values())
         self._weights: WeightGuard = guards[WeightGuard]
         self._desync: DesyncGuard = guards[DesyncGuard]
-        self._ranges, self._publisher = RangeMonitor(probe), Publisher()
+        self._drift, self._publisher = DriftCheck(probe), Publisher()
+        self._recovery = Recovery(probe, self._updates, self._weights, self._vitals, self._drift)
+        self._no_signals: dict[str, Tensor | None] = dict.fromkeys([*(g.finding for g in self._guards), *SIGNALS])
         self._local = LocalIncidents(probe, self._publisher)
+        self._local_faults = LocalFaults(self._weights, self._local)
+        self._unreduced = UnreducedUpdates(probe, self._updates, self._drift, self._local_faults)
 
     def state_dict(self) -> dict[str, Any]:
-        """What a resumed job needs to go on counting steps and judging spikes. Plain data; no collective."""
-        state = {"step": self.step, "skips_in_a_row": self._skips_in_a_row, "baseline": list(self._baseline.norms)}
-        return {"format": STATE_FORMAT, **state}
+        """What a resumed job needs to go on counting steps and judging the run. Plain data; no collective."""
+        return saved_state.save(self.step, self._skips_in_a_row, self._vitals.baseline, self._vitals.run_up)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from a saved state.
@@ -125,13 +132,7 @@ class Sentinel:
         Raises:
             FormatError: It is damaged, or from a newer release. The sentinel is then unchanged.
         """
-        try:
-            if state["format"] > STATE_FORMAT:
-                raise FormatError(f"its format {state['format']} is newer than this release: upgrade ddp-sentinel")
-            loaded = int(state["step"]), int(state["skips_in_a_row"]), Baseline(map(float, state["baseline"]))
-        except (KeyError, TypeError, ValueError) as error:
-            raise FormatError(f"cannot load this as a sentinel's state: {error!r}") from None
-        self.step, self._skips_in_a_row, self._baseline = loaded
+        self.step, self._skips_in_a_row, self._vitals.baseline = saved_state.load(state, self._vitals.run_up)
 
     def close(self) -> None:
         """Stop watching. Closing the last sentinel undoes the patches to torch. Call it on every rank."""
@@ -146,6 +147,9 @@ class Sentinel:
         recording = self._forwards.recording  # Its tape may hold the model's parameters.
         if recording.on_training_thread() and recording.is_between_steps() and not recording.recorder.is_paused():
             recording.end_step()
+        if not self._all_probes():  # No step will end again, so nothing else would let go of prefetched batches.
+            recording.budget.release_all(but_for=[])
+            recording.batches.forget_habits()
 
     # Forward.
 
@@ -158,6 +162,7 @@ class Sentinel:
             counters.current.rank = probe.collectives.rank
         self._forwards.recording.recorder.tape.device = probe.device
         probe.buffers.save(probe.module)
+        self._drift.step_starts(self.options)
         if self._local.channel is None and (groups := probe.collectives.groups):
             self._local.channel = SideChannel(groups)
             # The models of a job are told apart by their order among those on the same ranks.
@@ -165,6 +170,7 @@ class Sentinel:
             watchdog = Watchdog(self._desync, self._local.channel, number, self._exit_if_ended, self._report_desync)
             probe.patches.on_undo(watchdog.stop)
 
+    @own_time.counted
     def _forward_starts(self, model: nn.Module, args: Any, kwargs: Any) -> None:
         is_recorded = self._forwards.begin(model, self._probe.inner, args, kwargs)
         if not torch.is_grad_enabled():
@@ -177,7 +183,10 @@ class Sentinel:
                 if model.training:
                     self._desync.forward_starts()
                 self._forwards.add_pending((args, kwargs), self._probe.forward_starts(), is_training(model))
-                self._ranges.note_autocast()
+                self._vitals.ranges.note_autocast()
+        elif self._forwards.trains_unrecorded():
+            with console.best_effort("noting the buffers", protects=True):
+                self._start_step()
 
     def _evaluation_starts(self, module: nn.Module, inputs: Any) -> None:
         """In training mode it moves the buffers, so a step starts here. It starts again if the batch is dropped."""
@@ -187,16 +196,18 @@ class Sentinel:
                 self._start_step()
                 self._saved_for = self._saved_for or self._forwards.recording.batches.last_evaluated
 
-    def _forward_ends(self, model: nn.Module, output: Any) -> None:
+    @own_time.counted
+    def _forward_ends(self, output: Any) -> Forward | None:
+        """Return the forward, if it had gradients on."""
         if not self._forwards.running or not self._forwards.is_recorded_here():
-            return
+            return None
+        forward = None
         with console.best_effort("noting a forward pass"):
             counters.current.heartbeat_time = time.time()
             self._desync.progress += 1
             forward = self._forwards.note_outputs(output)
-            if self.options.check_eval and (forward is None or not model.training) and outputs.is_bad_output(output):
-                self._report_evaluation(forward)
         self._forwards.end(output)
+        return forward
 
     def _may_run_unseen(self) -> None:
         """Compiled code and direct calls of `forward` bypass the hooks, so such a step starts with its batch."""
@@ -208,21 +219,21 @@ class Sentinel:
 
     def _backward_starts(self, roots: list[Tensor], scaler: Any, describe: Callable[[], BackwardRoots]) -> Measurement:
         self._step_scaler, self._updates_without_backward = scaler or self._step_scaler, 0
-        step, forwards, scaler, limit = self._current, self._forwards, self._step_scaler or self._scaler, 0.0
+        step, forwards, scaler, limits = self._current, self._forwards, self._step_scaler or self._scaler, (0.0, 0.0)
         if self._previous is not None and self._previous.skip:  # An optimizer that steps less often still has them.
             with console.best_effort("clearing the bad gradients", protects=True):
                 for parameter in with_bad_gradients([*self._probe.parameters(), *self._probe.outside]):
                     parameter.grad.detach().zero_()
         self._previous, forwards.roots = None, roots
         step.start_backward()
+        if self.options.policy == "drop":
+            self._recovery.dropping.backward_starts(step, describe)
         with console.best_effort("preparing for backward"):
-            if step.phase is not Phase.OPEN and not forwards.unchecked:
-                same_data = forwards.recording.batches.deliveries == self._deliveries_at_skip
-                step.gradients_kept = self._updates.gradients_were_kept(step.skip) or SAME_DATA * same_data
+            if step.phase is not Phase.OPEN and not self._probe.locates_faults:
+                self._note_kept_gradients()
             if scaler is not None:
-                self._probe.readings.expect_scale(self._scales.scale or scaler._init_scale)
-            if self.options.spikes != "off":
-                limit = self._baseline.limit(self.options.spike_factor)
+                self._probe.readings.expect_scale(self._vitals.scales.scale or scaler._init_scale)
+            limits = self._vitals.baseline.limits(self.options, self._vitals.run_up.first_norm)
             self._desync.backward_starts()
 
         def losses() -> list[Tensor]:
@@ -232,15 +243,41 @@ class Sentinel:
         earlier, count = tuple(forwards.unchecked), self._desync.count
         on_host = StepStats(
             step=self.step,
-            spike_limit=limit,
+            so_far=UNSOUND if step.finding or step.skip else MENDED if self._recovery.dropping.dropped else 0,
+            spike_limit=limits[0],
+            loss_limit=limits[1],
+            copy_is_due=self._recovery.rollbacks.is_due(self.step, self.options),
             forwards=count,
             negated_forwards=-count,
             gradients_kept=step.gradients_kept,
         )
-        return Measurement(self._probe, self._guards, on_host, scaler, losses, self._all_reduces_early)
+        scale = self._probe.loss_scale() if scaler is None else scaler._scale
+        signals = self._no_signals | self._drift.signals()
+        return Measurement(self._probe, self._guards, on_host, scale, losses, self._all_reduces_early, signals)
 
-    def _backward_stops(self, measurement: Measurement, *, completed: bool) -> None:
+    def _note_kept_gradients(self) -> None:
+        """Before a backward adds its own."""
+        step, forwards = self._current, self._forwards
+        if step.phase is not Phase.OPEN and not forwards.unchecked:
+            with console.best_effort("preparing for backward"):
+                same_data = forwards.recording.batches.deliveries == self._deliveries_at_skip
+                step.gradients_kept = self._updates.gradients_were_kept(step.skip) or SAME_DATA * same_data
+
+    def _forget_backwards(self) -> None:
+        self._forwards.unchecked, self._current.backwards = [], 0
+        self._probe.readings.clear()
+
+    def _backward_stops(
+        self, measurement: Measurement, describe: Callable[[], BackwardRoots], *, completed: bool
+    ) -> None:
         measurement.stop(completed=completed)
+        if measurement.sync.went_round:
+            self._unreduced.note_backward(self._current, describe)
+        if self.options.policy == "drop":
+            is_summing = measurement.sync.reached or bool(self._forwards.unchecked)
+            self._recovery.dropping.backward_stops(
+                self._current, reached=measurement.sync.reached, is_summing=is_summing
+            )
         self._desync.waiting &= completed and measurement.sync.reduced
         self._current.has_side_backward |= not measurement.sync.reached
         if not completed:
@@ -249,13 +286,20 @@ class Sentinel:
     def _backward_ends(self, measurement: Measurement, backward: BackwardRoots) -> Finding | None:
         """After a backward that syncs, this runs the step's one collective and its one host sync."""
         backward.scale = measurement.scale
-        self._forwards.add_micro_batch(self._current.end_backward(), backward)
-        if not measurement.sync.reduced:
+        if not self._is_announced:
+            self._announce()
+        if (sync := measurement.sync).is_micro_batch:
+            backward.loss = backward.loss if sync.loss is None else sync.loss
+            self._forwards.add_micro_batch(self._current.end_backward(), backward)
+        if not sync.reduced:
             return None
-        all_reduce, samples = measurement.all_reduce or measurement.start_all_reduce(), []
-        with console.best_effort("tracking the range"):
-            samples = self._ranges.sample(self.step, backward.scale is not None)
-        return self._check(*all_reduce.finish(samples))
+        all_reduce = measurement.all_reduce or measurement.start_all_reduce()
+        return self._check(*all_reduce.finish(self._vitals.sample(self.step, scaled=backward.scale is not None)))
+
+    def _announce(self) -> None:
+        self._is_announced = True
+        with console.best_effort("announcing the model"):
+            proof.announce(self._probe, self.options)
 
     def _check(self, stats: ReducedStats, samples: list[float]) -> Finding | None:
         """Runs a collective if a stat is suspicious."""
@@ -266,34 +310,41 @@ class Sentinel:
         else:
             self.step = int(agreed.step)
         self._current.check(stats)
-        self._track(stats, samples)
+        self._vitals.read(self.step, self._current, stats, samples)
+        if not self._probe.optimizers:
+            with console.best_effort("noting the weights"):
+                self._updates.note_weights()
         alarmed = not all(agreed.signals[guard.finding] < guard.limit for guard in self._guards)
         if alarmed or policy.needs_inspection(agreed, self.options.min_scale):
             finding = self._inspect(stats)
         if warning := self._desync.warning(agreed):
             console.warn_once("desync", warning)
+        is_sound = finding is None and self._current.finding is None and agreed.so_far < UNSOUND
+        if is_sound and agreed.so_far == MENDED:
+            self._recovery.dropping.more_have_come(self._forwards.unchecked)
+        if agreed.signals[HIGHEST] and (drift := self._drift.compare(stats, self._current.finding)):
+            self._report_drift(drift)
+        if agreed.copy_is_due and is_sound:
+            scaler = self._step_scaler or self._scaler
+            is_ordinary = functools.partial(self._vitals.is_ordinary, self.step, self._current)
+            self._recovery.rollbacks.copy(self.step, self.options, is_ordinary, scaler, agreed.scale)
         return finding
 
-    def _track(self, stats: ReducedStats, samples: list[float]) -> None:
-        agreed, step, counts = stats.agreed, self._current, counters.current
-        counts.scaler_growths += self._scales.note_scale(agreed.scale)
-        counts.loss, counts.gradient_norm, counts.loss_scale = step.loss, step.norm, agreed.scale or 1.0
-        with console.best_effort("tracking the range"):
-            self._updates.note_weights()
-            self._ranges.read(samples, stats.own.norm, agreed.scale, counts)
-            if (warning := self._ranges.warning(agreed.norm, agreed.scale)) and is_local_rank_zero():
-                console.say(f"warning: at step {self.step} {warning}")
-            if 0 < agreed.scale < 1 and is_local_rank_zero():
-                advice = "gradients that overflow at this scale have a cause that scaling cannot cure"
-                console.warn_once("scale", f"at step {self.step} the loss scale is down to {agreed.scale:g}: {advice}")
+    def _report_drift(self, finding: Finding) -> None:
+        """It says nothing of this step, which may have an incident of its own."""
+        if (incident := self._investigate(finding, [], [])) is not None:
+            self.last_incident = incident
+            if incident.action == "halted":
+                raise TrainingHalted(incident)
 
     def _inspect(self, stats: ReducedStats) -> Finding | None:
         step, may_replay = self._current, self.options.diagnose == "auto" and self._diagnoses.backoffs.has_room()
         known = Inspection(
+            bad_gradients=step.was_refused,
             severity_so_far=policy.severity(step.finding),
             reported_as_lasting=policy.severity(self._lasting),
             bad_before=step.bad_gradients,
-            backoff_needs_no_replay=self._scales.explains_overflow() or not may_replay,
+            backoff_needs_no_replay=self._vitals.scales.explains_overflow() or not may_replay,
         )
         # Inside a bad step the loop may have moved the weights itself, and may yet move them back.
         guards = [guard for guard in self._guards if not (step.skip and guard is self._weights)]
@@ -304,32 +355,48 @@ class Sentinel:
 
     def _investigate(self, finding: Finding, together: "list[Sentinel]", roots: list[Tensor]) -> Incident | None:
         """Decide, diagnose, act and publish, for all the models of a backward on these ranks. Runs collectives."""
-        obstacle = None
-        if self._current.backwards and not policy.RULES[finding.name].incurable:
-            with console.best_effort("finding the optimizer"):
-                obstacle = self._updates.obstacle()
-        decision = policy.decide(finding.name, self.options, self._skips_in_a_row, self._current.scaler_skips, obstacle)
-        context = StepContext(
-            self.step,
-            self.options,
-            self._probe,
-            self._all_probes(),
-            self._forwards.recording,
-            self._forwards.unchecked,
-            self._diagnoses,
-            self._ranges.in_half,
-            self._updates.in_backward,
-        )
-        report = inspection.rank_report(context, finding, decision, list(self._past), self.last_incident)
+        context = self._context()
+        plan = self._recovery.plan(finding.name, context, self._current, self._skips_in_a_row)
+        report = inspection.rank_report(context, finding, plan, list(self._vitals.run_up.past), self.last_incident)
         investigation = Investigation(context, finding, report, self._publisher)
-        if incident := investigation.diagnose([step.scale for step in self._past]):
+        if incident := investigation.diagnose(self._vitals.run_up, self._repeats):
+            if investigation.may_drop:
+                self._recovery.dropping.attempt(incident, context, finding, self._current, roots, len(together))
+            elif incident.restored_step is not None:
+                self._recovery.roll_back(incident.restored_step, self.step, self.options)
+                self._skips_in_a_row, self._backup = 0, None
             for sentinel in together:
                 sentinel._act(incident, finding, roots, leads=sentinel is self)
             investigation.publish()
         return incident
 
+    def _context(self) -> StepContext:
+        held = {probe: model for probe in self._all_probes() if (model := probe.model) is not None}
+        return StepContext(
+            self.step,
+            self.options,
+            self._probe,
+            list(held),
+            self._forwards.recording,
+            self._forwards.unchecked,
+            self._diagnoses,
+            self._vitals.ranges.in_half,
+            self._updates.in_backward,
+            *self._what_the_run_up_says(),
+            models=list(held.values()),
+        )
+
+    def _what_the_run_up_says(self) -> tuple[Divergence | None, str | None]:
+        """Of an incident in this step. An `Investigation` makes one answer of the ranks' divergences."""
+        if self._forwards.recording.on_training_thread():  # The watchdog must not wait for the device.
+            return self._vitals.run_up.divergence(self.step, self._current), self._vitals.run_up.unrest(self.step)
+        return None, None
+
     def _act(self, incident: Incident, finding: Finding, roots: list[Tensor], *, leads: bool) -> None:
         self.last_incident, step = incident, self._current
+        self._drift.is_urgent |= any(culprit.stage != "input" for culprit in incident.culprits)
+        if incident.action == "dropped":
+            return step.mend()
         if incident.action == "observed":
             step.decide(finding.name, None)
             # A fault that is only observed goes on spoiling later steps. Those are not new incidents.
@@ -350,13 +417,15 @@ class Sentinel:
             step.decide(finding.name, Skip(leads, not self._updates.has_nonzero_gradients(), related))
 
     def _forget_checked(self) -> None:
+        if self.options.policy == "drop":
+            self._recovery.dropping.remember(self._forwards.unchecked)
         self._forwards.unchecked = []
         self._desync.start_over()
 
     def _mirror_step(self) -> None:
         """Under `Join` this rank has no inputs left, and still takes part in the others' collectives."""
-        self._desync.waiting = True
-        local = LocalStats(StepStats(step=self.step), {guard.finding: None for guard in self._guards})
+        self._desync.waiting, self._drift.seen = True, JOINED
+        local = LocalStats(StepStats(step=self.step), dict(self._no_signals))
         try:
             finding = self._check(*StepAllReduce(self._probe.collectives, local).finish([]))
             if finding and (incident := self._investigate(finding, [self], [])) and incident.action == "halted":
@@ -364,6 +433,7 @@ class Sentinel:
         finally:
             self._current = StepState()
             self._forget_checked()
+            self._recovery.dropping.end_step(self.step, None)
 
     # The update.
 
@@ -380,10 +450,18 @@ class Sentinel:
     def _before_update(self, *, under_scaler: bool) -> None:
         """The last chance to stop gradients that the checks of their backward did not settle."""
         step, protects = self._current, self.options.policy != "observe"
-        if self._forwards.unchecked:
-            console.lose_protection(
-                "unsynced", "an update followed a backward that reduced no gradients, as under no_sync"
-            )
+        if not self._probe.runs_update and (step.backwards or step.went_round):  # Not for a step's later optimizers.
+            self._drift.before_update(self.step, self.options)
+        if (
+            self._probe.outside
+            and self._probe.outside is not self._unreduced.known_outside
+            and self.options.drift != "off"
+        ):
+            self._unreduced.warn_of_unwrapped()
+        if self._recovery.dropping.dropped and self._recovery.dropping.has_nothing_left() and not step.skip:
+            step.skip_at_update()
+        if self._forwards.unchecked or (step.went_round and self._probe.gradients()):
+            self._update_is_unreduced(protects=protects and not under_scaler)
         elif self._forwards.pending and not step.backwards and self._probe.gradients():
             self._updates_without_backward += 1
             if self._updates_without_backward >= len(self._probe.optimizers):  # Several may share one backward.
@@ -399,13 +477,39 @@ class Sentinel:
             for parameter in with_bad_gradients(self._probe.outside) if step.has_side_backward else ():
                 parameter.grad = None
                 console.lose_protection("side backward", _SIDE_BACKWARD)
-            unsettled = step.backwards and (by_hand or step.after_cleared_skip or step.scaler_skips)
+            unsettled = step.backwards and (
+                by_hand or step.after_cleared_skip or step.has_unread_gradients or step.scaler_skips
+            )
             if unsettled and (step.scaler_skips or self._updates.has_non_finite_gradients()):
                 step.skip_at_update()
                 if not step.is_counted:
                     console.warn_once("late", f"step {self.step} is left out: its optimizer got non-finite gradients")
         with console.best_effort("sampling the update"):
-            self._ranges.before_update(self.step)
+            self._vitals.ranges.before_update(self.step)
+
+    def _update_is_unreduced(self, *, protects: bool) -> None:
+        """It may raise TrainingHalted, on this rank alone."""
+        step, unreduced, incident = self._current, self._unreduced, None
+        step.backwards = max(step.backwards, 1)
+        if not self._is_announced:
+            self._announce()
+        unreduced.warn(step)
+        if protects:
+            incident = unreduced.skip_if_bad(step, self._forwards.unchecked, self._context, self._skips_in_a_row)
+        if not incident and step.went_round and not step.checks and self._local.channel:
+            incident = unreduced.find_drift(self.step, self._local.channel, self._context)
+        if incident:
+            self._report_locally(incident, merge=False)
+            if incident.action == "halted":
+                self._local.announce_end(incident)
+                raise TrainingHalted(incident)
+
+    def _update_was_refused(self) -> Incident | None:
+        """Runs collectives. Each rank's gradients had passed the check, so it is their sum that overflowed."""
+        step = self._current
+        step.was_refused = True
+        is_news = not step.has_incident and step.stats is not None and (finding := self._inspect(step.stats))
+        return self._investigate(finding, [self], []) if is_news and finding else None
 
     def _start_afresh(self) -> None:
         """The loop cleared the gradients with no optimizer step: it updates by hand, or dropped them itself."""
@@ -414,6 +518,8 @@ class Sentinel:
         if was_skipped or self._updates.are_by_hand():
             counters.current.count_step(skipped=self._close_step(restore=False).is_skipped)
             self._previous = None
+        if self.options.policy == "drop":
+            self._recovery.dropping.end_step(self.step, None)
         after_skip = was_skipped or old.after_cleared_skip
         self._current = StepState(
             backwards=len(fresh), checks=0 if was_skipped else old.checks, after_cleared_skip=after_skip
@@ -432,6 +538,8 @@ class Sentinel:
                 backup.restore_if_non_finite()
             if skipped and restore:
                 self._undo_side_effects(step)
+        if self.options.policy == "drop":
+            self._recovery.dropping.end_step(self.step, step)
         if not step.is_counted:
             self._count(step)
         return step
@@ -439,21 +547,14 @@ class Sentinel:
     def _count(self, step: StepState) -> None:
         if not step.is_skipped:
             self._skips_in_a_row, self._takes_one_pass = 0, step.checks <= 1
-            self._scales.note_clean_step()
         elif not step.scaler_skips:
             self._skips_in_a_row += 1
         with console.best_effort("closing the step"):
-            counts = counters.current
-            counts.heartbeat_time = time.time()
-            counts.scaler_overflows += step.overflowed
-            counts.scaler_backoffs += step.scaler_skips
+            counters.current.heartbeat_time = time.time()
             self._probe.buffers.end_step()
-            self._past.append(PastStep(step.loss, step.scale or 1.0, step.norm))
-            if math.isfinite(step.agreed_norm):
-                self._baseline.add(step.agreed_norm)
             for guard in () if step.is_skipped else self._guards:
                 guard.after_update(self.step, step)
-            self._ranges.after_update()
+            self._vitals.close_step(self.step, step, self.options.spike_sigma)
         self.step += 1
 
     def _undo_side_effects(self, step: StepState) -> None:
@@ -464,76 +565,38 @@ class Sentinel:
 
     # Incidents of this rank alone.
 
-    def _report_locally(self, incident: Incident, *, merge: bool = True) -> None:
+    def _report_locally(self, incident: Incident, *, merge: bool = True, diagnose: Diagnose | None = None) -> None:
         earlier, self.last_incident = self.last_incident, incident
+        self._vitals.run_up.annotate(incident)
         with console.best_effort("telling of the incident"):
-            self._local.publish(incident, self.options, earlier, merge=merge)
+            self._local.publish(incident, self.options, earlier, merge=merge, diagnose=diagnose)
 
     def _weights_loaded(self) -> None:
         self._weights.note_load()
+        self._recovery.rollbacks.forget()
+        self._vitals.run_up.note_event(self.step, WEIGHTS_LOADED)
         self._buffers_saved, self._lasting = False, None
 
     def _before_saving(self) -> Incident | None:
         """Return the incident if the job must halt. Often only one rank saves, so this runs no collective."""
-        fault = None
-        with console.best_effort("checking the weights"):
-            fault = self._weights.before_saving()
-        if fault is None:
+        fault = self._local_faults.find_before_saving()
+        if fault is None or self._recovery.mend_for_saving(fault, self.options):
             return None
-        self._weights.due = True
-        # A rank that raised alone would leave the others waiting for its shard. The next step halts them all.
-        if (
-            self._probe.sharded
-            or self._lasting == policy.STATE
-            or (self.last_incident and self.last_incident.action == "halted")
-        ):
-            names = ", ".join([*fault.parameters, *fault.buffers][:3])
-            console.warn_once(
-                "checkpoint", f"state_dict() holds non-finite values ({names}): keep your last checkpoint"
-            )
-            return None
-        decision = policy.decide(policy.STATE, self.options)
-        if decision.action == "halted":
-            decision = Decision("halted", "state_dict() was called, and these values must not be saved over good ones")
-        else:
-            self._lasting = policy.STATE
-        incident = self._local.build(self.step if fault.step is None else fault.step, "non_finite", decision, fault)
-        self._report_locally(incident)
-        return incident if decision.action == "halted" else None
+        is_known = self._lasting == policy.STATE or bool(self.last_incident and self.last_incident.action == "halted")
+        if incident := self._local_faults.in_checkpoint(self._context(), fault, is_known=is_known):
+            self._report_locally(incident)
+            self._lasting = self._lasting if incident.action == "halted" else policy.STATE
+        return incident if incident and incident.action == "halted" else None
 
-    def _report_evaluation(self, forward: Forward | None) -> None:
-        counters.current.non_finite_evaluations += 1
-        if self._evaluation_reported_at == self.step:
-            return
-        self._evaluation_reported_at = self.step
-        data = forward.data if forward else ForwardData(self._forwards.recording.batches.last_evaluated)
-        fault, state = (
-            Fault("evaluation", reason="evaluation is not replayed", data=data),
-            self._weights.find(step_is_bad=True),
-        )
-        incident = self._local.build(self.step, "non_finite", Decision("observed"), fault, state)
-        if not state and not (culprit := incident.culprits[0]).samples:
-            culprit.advice = "compare with training mode: BatchNorm's statistics, autocast and fused kernels differ"
-        self._report_locally(incident, merge=False)
-
-    def _report_death(self, fault: Fault, *, halts: bool) -> None:
-        state = None
-        with contextlib.suppress(RuntimeError):  # The GPU may be lost.
-            state = self._weights.find(step_is_bad=True) if self._probe.model is not None else None
-        decision = (
-            Decision("halted", "a rank ended on a non-finite value before backward") if halts else Decision("observed")
-        )
-        fault = fault._replace(micro_batch=self._current.backwards)
-        self._report_locally(incident := self._local.build(self.step, "non_finite", decision, fault, state))
+    def _report_death(self, death: Death, *, halts: bool) -> None:
+        incident, diagnose = self._local_faults.in_death(self._context(), death, self._current.backwards, halts=halts)
+        self._report_locally(incident, diagnose=diagnose)
         if halts:
             self._local.announce_end(incident)
 
     def _report_desync(self, fault: Fault) -> None:
         """On the watchdog's thread."""
-        halted = Decision("halted", "a rank left out a backward pass, so the ranks wait for each other for good")
-        decision = Decision("observed") if self.options.policy == "observe" else halted
-        incident = self._local.build(self.step, "desync", decision, fault)
-        self._report_locally(incident)
+        self._report_locally(incident := self._local_faults.in_desync(self._context(), fault))
         if incident.action == "halted":
             self._local.announce_end(incident)
             time.sleep(_FAREWELL_SECONDS)  # The store may live in this process.

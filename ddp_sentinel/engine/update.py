@@ -5,12 +5,17 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from torch import Tensor
+
 from ddp_sentinel import console
 from ddp_sentinel.actions import skip
+from ddp_sentinel.compat import own_time
 from ddp_sentinel.compat.autograd import inside_backward
 from ddp_sentinel.compat.compiler import is_capturing
 from ddp_sentinel.core.step import Phase, StepState
+from ddp_sentinel.engine.backward import BackwardPass
 from ddp_sentinel.engine.sentinel import Sentinel
+from ddp_sentinel.errors import TrainingHalted
 from ddp_sentinel.node import counters
 from ddp_sentinel.probes.choice import unwatched_wrapper
 from ddp_sentinel.probes.optimizers import parameters_of
@@ -29,6 +34,7 @@ class UpdateGate:
         self._strangers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._searches = 0
 
+    @own_time.counted
     def _owners(self, optimizer: Any) -> list[Sentinel]:
         owners = self._sentinels()  # If the match fails, a skip that the other ranks make must happen here too.
         with console.best_effort("matching an optimizer to its model"):
@@ -40,10 +46,15 @@ class UpdateGate:
 
     def step_starts(self, optimizer: Any) -> bool:
         """Return whether this step can be left out."""
-        if not inside_backward():
-            return not is_capturing()
+        if self._recording.replay is not None:
+            return False
+        if not (in_backward := inside_backward()) and not is_capturing():
+            return True
         for sentinel in self._recording.recorder.unrecorded(self._owners, optimizer):
-            sentinel._updates.note_in_backward()
+            if in_backward:
+                sentinel._updates.note_in_backward()
+            else:
+                sentinel._updates.captured.add(optimizer)
         return False
 
     def has_had_backward(self, optimizer: Any) -> bool:
@@ -91,17 +102,18 @@ class UpdateGate:
                 cure = "call ddp_sentinel.wrap on it, as on any copy of a watched model"
                 console.lose_protection("unwatched", f"an optimizer trains a {name} that is not watched: {cure}")
 
+    @own_time.counted
     def step_ends(self, optimizer: Any) -> None:
-        if inside_backward():
+        if inside_backward() or is_capturing() or self._recording.replay is not None:
             return
         recording = self._recording
         recording.recorder.want(False)
-        closed = [sentinel._close_step() for sentinel in self._owners(optimizer) if sentinel._current.backwards]
+        closed = [s._close_step() for s in self._owners(optimizer) if s._current.backwards and not s._probe.runs_update]
         if counted := [step for step in closed if not step.is_counted]:
             counters.current.count_step(skipped=any(step.is_skipped for step in counted))
         if closed:
             recording.end_step()
-        recording.recorder.want(recording.batches.expects_forward() or recording.awaits_backward())
+        _record_if_needed(recording)
 
     def around_scaler_step(self, scaler: Any, optimizer: Any, step: Callable[[], Any]) -> Any:
         """A step that GradScaler skips never reaches the optimizer's hooks."""
@@ -120,3 +132,51 @@ class UpdateGate:
         """Whether a scaler that sees only this rank's shard must skip with the other ranks."""
         protected = (sentinel for sentinel in self._owners(optimizer) if sentinel.options.policy != "observe")
         return any(s._probe.scaler_sees_one_shard and s._step_to_update().bad_gradients for s in protected)
+
+
+class LibrarySteps:
+    """For a library that runs the step itself. A check and an update run collectives, and may raise TrainingHalted."""
+
+    def __init__(self, sentinel: Sentinel, recording: Recording) -> None:
+        self._sentinel, self._recording = sentinel, recording
+
+    def backward_will_start(self) -> None:
+        self._recording.recorder.unrecorded(self._sentinel._note_kept_gradients)
+
+    def forget_backwards(self) -> None:
+        self._sentinel._forget_backwards()
+
+    def check_backward(self, loss: Tensor | None) -> None:
+        self._check([] if loss is None else [loss], is_micro_batch=True)
+
+    def update(self, run: Callable[[bool], bool]) -> None:
+        sentinel, recording = self._sentinel, self._recording
+        recording.recorder.want(False)
+        if sentinel._probe.runs_update:
+            self._check([], is_micro_batch=False)
+            recording.recorder.unrecorded(sentinel._drift.before_update, sentinel.step, sentinel.options)
+        step = sentinel._current
+        if not recording.recorder.unrecorded(run, step.skip is not None) and not step.is_skipped:
+            incident = recording.recorder.unrecorded(sentinel._update_was_refused)
+            if incident is not None and incident.action == "halted":
+                raise TrainingHalted(incident)
+        counters.current.count_step(skipped=recording.recorder.unrecorded(sentinel._close_step).is_skipped)
+        recording.end_step()
+        _record_if_needed(recording)
+
+    def _check(self, roots: list[Tensor], *, is_micro_batch: bool) -> None:
+        """To the rest of the engine this is a backward that reduces, and whose gradients have been read."""
+        sentinel = self._sentinel
+
+        def reduce() -> None:
+            assert sentinel._probe.sync is not None
+            sentinel._probe.sync.note(reduces=True)
+            sentinel._probe.sync.is_micro_batch, sentinel._desync.waiting = is_micro_batch, True
+
+        sentinel._forwards.thread = threading.get_ident()
+        backward = BackwardPass(self._recording, roots, [None] * len(roots), None, None)
+        self._recording.recorder.unrecorded(backward.run, reduce, [sentinel])
+
+
+def _record_if_needed(recording: Recording) -> None:
+    recording.recorder.want(recording.batches.expects_forward() or recording.awaits_backward())

@@ -1,20 +1,34 @@
 """Forward passes that no backward checks: those of an evaluation, and the last one of a process that dies."""
 
+import dis
+import linecache
 import math
 import traceback
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from ddp_sentinel.compat.frames import is_users
-from ddp_sentinel.compat.norms import is_finite, value_range
+from ddp_sentinel.compat.frames import Site, is_users, raising_line
+from ddp_sentinel.compat.norms import value_range
 from ddp_sentinel.core.records import Fault
 from ddp_sentinel.incident import Origin
 from ddp_sentinel.recording.forwards import ForwardLog
+from ddp_sentinel.recording.graph import Value
 from ddp_sentinel.recording.tape import outputs_of
 
 _INNERMOST_FRAMES = 3
+_LATEST_RESULTS = 64
+
+
+class Death(NamedTuple):
+    """A process that ends on a non-finite forward."""
+
+    fault: Fault
+    how: str
+    line: Site | None
+    value: Value | None
+    """The last result in the recording that is bad."""
 
 
 def is_bad_loss(tensor: torch.Tensor) -> bool:
@@ -22,31 +36,29 @@ def is_bad_loss(tensor: torch.Tensor) -> bool:
     return not value_range(tensor)[1] < math.inf
 
 
-def is_bad_output(output: Any) -> bool:
-    return any(map(is_bad_loss, outputs_of(output)))
+def first_bad_output(output: Any) -> int | None:
+    return next((number for number, tensor in enumerate(outputs_of(output)) if is_bad_loss(tensor)), None)
 
 
-def cause_of_death(forwards: ForwardLog, error: BaseException | None) -> Fault | None:
-    """The process is ending, with `error` or with none. Return a fault if it does so on a non-finite forward."""
+def cause_of_death(forwards: ForwardLog, error: BaseException | None, exit_line: Site | None = None) -> Death | None:
+    """The process is ending, with `error` or with none."""
     if not forwards.pending or not _died_of_it(forwards, error):
         return None
+    forward, line = forwards.pending[-1], exit_line if error is None else raising_line(error)
     how = "the process exited" if error is None else f"{type(error).__name__} was raised"
-    places = [
-        place for place in traceback.extract_tb(error.__traceback__ if error else None) if is_users(place.filename)
-    ]
-    return Fault(
-        reason=f"{how} before backward, so nothing was replayed",
+    fault = Fault(
+        reason=f"{how} before backward, and this rank could not repeat the fault alone",
         advice="if the loop or the loss function stops on a NaN, let it reach backward: the sentinel can skip it",
-        chain=[Origin("raise", None, place.filename, place.lineno, place.line) for place in places[-1:]],
-        data=forwards.pending[-1].data,
+        chain=[Origin("raise", None, *line, linecache.getline(*line).strip()[:300])] if line else [],
+        data=forward.data,
     )
+    results = forwards.recording.recorder.tape.live_results()[:_LATEST_RESULTS]
+    whole_forward = Value(forward.call, 0, forward.call.batches, True) if forward.call else None
+    return Death(fault, how, line, next((value for tensor, value in results if is_bad_loss(tensor)), whole_forward))
 
 
 def _died_of_it(forwards: ForwardLog, error: BaseException | None) -> bool:
     forward = forwards.pending[-1]
-    if error is not None and "device-side assert" in str(error):  # The GPU is lost, but the batch may be on the host.
-        tensors = [tensor for batch in forward.data.batches for tensor in batch.tensors if tensor.is_cpu]
-        return not all(map(is_finite, tensors))
     if forward.training and any(map(is_bad_loss, forwards.scalars_of(forward))):
         return True
     suspects = () if error is None else (*forward.live_outputs(), *_activations_at(error))
@@ -54,10 +66,19 @@ def _died_of_it(forwards: ForwardLog, error: BaseException | None) -> bool:
 
 
 def _activations_at(error: BaseException) -> Iterator[torch.Tensor]:
-    """What the failing library call was given. NaNs in the user's own frames may be masked ones."""
+    """What the failing library call or check was given. NaNs in the user's other frames may be masked ones."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     for frame in frames[-_INNERMOST_FRAMES:]:
-        if not is_users(frame.f_code.co_filename):
+        if not is_users(frame.f_code.co_filename) or (frame is frames[-1] and _is_a_check(error)):
             for value in list(frame.f_locals.values()):
                 if isinstance(value, torch.Tensor) and value.grad_fn is not None:
                     yield value
+
+
+def _is_a_check(error: BaseException) -> bool:
+    """Whether an `assert` or a `raise` about values made the error."""
+    last: Any = error.__traceback__
+    while last.tb_next is not None:
+        last = last.tb_next
+    is_raise = dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
+    return is_raise and isinstance(error, (AssertionError, ValueError, ArithmeticError, RuntimeError))

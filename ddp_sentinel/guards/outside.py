@@ -26,10 +26,13 @@ class OutsideGuard(Guard):
         super().__init__(*parts)
         self._signals = 0
         self._groups: list[int] = []
+        self._frozen: list[Tensor] = []
+        """Those that would lie outside if they were unfrozen."""
 
     def signal(self) -> Tensor | None:
         groups = [len(group["params"]) for optimizer in self.probe.optimizers for group in optimizer.param_groups]
-        if self._signals < _FIRST_SEARCHES or self._signals % _SEARCH_EVERY == 0 or groups != self._groups:
+        has_changed = groups != self._groups or (self._frozen and [p for p in self._frozen if p.requires_grad])
+        if self._signals < _FIRST_SEARCHES or self._signals % _SEARCH_EVERY == 0 or has_changed:
             self._search()
         self._signals, self._groups = self._signals + 1, groups
         if not self.probe.outside:
@@ -48,6 +51,7 @@ class OutsideGuard(Guard):
         others = [
             p for optimizer in self.updates.other_optimizers() for p in parameters_of(optimizer) if id(p) in known
         ]
+        self._frozen = [parameter for parameter in own if not parameter.requires_grad]
         self.probe.outside = list({id(p): p for p in own + others if p.requires_grad}.values())
 
     def inspect(self, stats: ReducedStats) -> Fault | None:

@@ -6,7 +6,7 @@ import math
 import torch
 from torch import Tensor
 
-from ddp_sentinel.compat.tensors import local
+from ddp_sentinel.compat.tensors import local, thinned
 from ddp_sentinel.core.stats import NORM_LIMIT
 from ddp_sentinel.node.counters import RankMetrics
 from ddp_sentinel.probes.base import Probe
@@ -14,17 +14,12 @@ from ddp_sentinel.probes.base import Probe
 SAMPLE_EVERY = 50
 _HALF = torch.finfo(torch.float16)
 _SINGLE_MAX = torch.finfo(torch.float32).max
-_SAMPLED_TENSORS, _SAMPLED_ELEMENTS = 32, 2048
+_SAMPLED_TENSORS = 32
 _WARN_UNDER_BITS = {True: 4.0, False: 24.0}
 
 
 def _some(tensors: list[Tensor]) -> list[Tensor]:
     return tensors[:: math.ceil(len(tensors) / _SAMPLED_TENSORS) or 1]
-
-
-def _thinned(tensor: Tensor) -> Tensor:
-    flat = local(tensor).reshape(-1)
-    return flat[:: (len(flat) // _SAMPLED_ELEMENTS) | 1]
 
 
 class RangeMonitor:
@@ -54,7 +49,7 @@ class RangeMonitor:
             if self.in_half and gradients:
                 device = gradients[0].device
                 ends = [end.float().to(device) for gradient in gradients for end in torch.aminmax(gradient)]
-                values = torch.cat([_thinned(gradient).float().to(device) for gradient in _some(gradients)])
+                values = torch.cat([thinned(gradient).float().to(device) for gradient in _some(gradients)])
                 self._samples["peak"] = torch.stack(ends).abs().max()
                 self._samples["underflow"] = (values.abs() < _HALF.smallest_normal).float().mean()
         return list(self._samples.values())
@@ -90,12 +85,12 @@ class RangeMonitor:
         return f"the gradients are {bits:.1f} bits from {limit}; lower the learning rate or the loss's weight"
 
     def before_update(self, step: int) -> None:
-        if step < self._next_update_sample:
+        if step < self._next_update_sample or self._probe.runs_update:  # Master weights lose no update.
             return
         self._next_update_sample = step + SAMPLE_EVERY
         in_bf16 = [p for p in self._probe.parameters() if p.dtype is torch.bfloat16 and p.grad is not None]
         self._before_update = [
-            (parameter, _thinned(parameter).clone(), _thinned(parameter.grad) != 0)  # type: ignore[arg-type]
+            (parameter, thinned(parameter).clone(), thinned(parameter.grad) != 0)  # type: ignore[arg-type]
             for parameter in _some([p for p in in_bf16 if p.grad.layout is torch.strided])  # type: ignore[union-attr]
         ]
 
@@ -103,6 +98,6 @@ class RangeMonitor:
         sampled, self._before_update = self._before_update, []
         if sampled:
             device = self._probe.device
-            stuck = [((_thinned(weight) == before) & pushed).sum().to(device) for weight, before, pushed in sampled]
+            stuck = [((thinned(weight) == before) & pushed).sum().to(device) for weight, before, pushed in sampled]
             total = [pushed.sum().to(device) for *_, pushed in sampled]
             self._samples["rounded"] = torch.stack(stuck).sum() / torch.stack(total).sum()

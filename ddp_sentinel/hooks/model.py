@@ -6,11 +6,15 @@ from typing import Any
 import torch
 from torch import nn
 
+from ddp_sentinel import console
 from ddp_sentinel.compat import attachments
 from ddp_sentinel.compat.compiler import untraced
 from ddp_sentinel.engine.sentinel import Sentinel
+from ddp_sentinel.engine.update import LibrarySteps
 from ddp_sentinel.errors import TrainingHalted
+from ddp_sentinel.guards.outputs import first_bad_output
 from ddp_sentinel.hooks.exits import ExitHooks
+from ddp_sentinel.recording.forwards import Forward
 from ddp_sentinel.recording.session import Recording
 
 
@@ -38,10 +42,11 @@ class ModelHooks:
                 alive._weights_loaded()
 
         attachments.hook(model, model.register_forward_pre_hook(self.before, prepend=True, with_kwargs=True), patches)
-        attachments.hook(model, model.register_forward_hook(self.after, always_call=True), patches)
+        attachments.hook(model, model.register_forward_hook(self.after, with_kwargs=True, always_call=True), patches)
         attachments.hook(module, module.register_state_dict_pre_hook(before_save), patches)
         attachments.hook(module, module.register_load_state_dict_post_hook(after_load), patches)
         sentinel._probe.call_when_joined(sentinel._mirror_step)
+        sentinel._probe.follow(LibrarySteps(sentinel, recording))
 
     def __del__(self) -> None:
         # `sys.exit` unwinds the stack, and with it the model, before any exit handler runs.
@@ -57,10 +62,24 @@ class ModelHooks:
             self._sentinel._forward_starts(model, args, kwargs)
 
     @untraced
-    def after(self, model: nn.Module, args: Any, output: Any) -> None:
+    def after(self, model: nn.Module, args: Any, *rest: Any) -> None:
+        """`rest` is the keyword arguments and the output. If the forward has raised, torch passes only the output."""
         if torch.compiler.is_compiling():
             return
-        if self._recording.replay is None:
-            self._sentinel._forward_ends(model, output)
-        else:
+        sentinel, output = self._sentinel, rest[-1]
+        if self._recording.replay is not None:
             self._recording.replay.model_returns()
+        elif sentinel.options.check_eval and sentinel._forwards.running and sentinel._forwards.is_recorded_here():
+            forward = sentinel._forward_ends(output)
+            self._recording.recorder.unrecorded(self._check_evaluation, model, (args, rest[0]), output, forward)
+        else:
+            sentinel._forward_ends(output)
+
+    def _check_evaluation(self, model: nn.Module, inputs: Any, output: Any, forward: Forward | None) -> None:
+        sentinel = self._sentinel
+        with console.best_effort("checking an evaluation"):
+            bad = first_bad_output(output) if forward is None or not model.training else None
+            if bad is not None and (
+                found := sentinel._local_faults.in_evaluation(sentinel._context(), forward, inputs, bad)
+            ):
+                sentinel._report_locally(found[0], merge=False, diagnose=found[1])

@@ -15,7 +15,7 @@ from torch.optim import optimizer as torch_optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ddp_sentinel import console
-from ddp_sentinel.compat import frames
+from ddp_sentinel.compat import frames, own_time
 from ddp_sentinel.compat.compiler import outside_graphs, untraced
 from ddp_sentinel.compat.objects import find_instances
 from ddp_sentinel.compat.patches import Patches, closure_cell
@@ -25,8 +25,8 @@ from ddp_sentinel.probes.optimizers import parameters_of
 from ddp_sentinel.recording.session import Recording
 
 # Their steps run collectives, scalers or a framework's own hooks around a real optimizer, which is skipped instead.
-_SHELLS = ("torch.distributed.", "accelerate.", "lightning", "pytorch_lightning.", "deepspeed.", "megatron.")
-_CALLERS_SEARCHED = 12
+_SHELLS = ("torch.distributed.", "accelerate.", "lightning", "pytorch_lightning.", "megatron.")
+_CALLERS_SEARCHED = 13
 Step = Callable[..., Any]
 
 
@@ -59,6 +59,7 @@ class OptimizerHooks:
         patches.on_undo(torch_optimizer.register_optimizer_step_pre_hook(outside_graphs(self._before)).remove)
         patches.on_undo(torch_optimizer.register_optimizer_step_post_hook(outside_graphs(self._after)).remove)
 
+    @own_time.counted
     def _before(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._replacements.pop(id(optimizer), None)
         if not self._gate.step_starts(optimizer) or type(optimizer).__module__.startswith(_SHELLS):
@@ -73,6 +74,7 @@ class OptimizerHooks:
             for parameter in parameters_of(optimizer):  # torch's own optimizers then change nothing.
                 parameter.grad = None
 
+    @own_time.counted
     def _after(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         self._steps_ended += 1
         self._gate.step_ends(optimizer)
@@ -195,7 +197,8 @@ def _may_wrap_an_optimizer(kind: type) -> bool:
     has_the_methods = all(
         inspect.isfunction(inspect.getattr_static(kind, name, None)) for name in ("step", "zero_grad")
     )
-    return has_the_methods and not issubclass(kind, torch.nn.Module) and not kind.__module__.startswith(_SHELLS)
+    is_shell = str(kind.__module__).startswith((*_SHELLS, "deepspeed."))  # DeepSpeed's FusedAdam is a real optimizer.
+    return has_the_methods and not issubclass(kind, torch.nn.Module) and not is_shell
 
 
 def _closure_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -35,6 +35,7 @@ def install(recorder: LoopRecorder, modules: ModuleHooks, patches: Patches, on_c
         register(has_torch_function, "aten::has_torch_function")
     recorder.install(patches, patch_while_live)
     _hide_global_hook(recorder, patches)
+    _stay_out_of_exports(recorder, patches)
     _see_custom_functions(recorder, patches)
     compiled.install(recorder, patches, on_compiled)
     os.register_at_fork(after_in_child=recorder.stop_in_forked_child)
@@ -50,6 +51,18 @@ def _hide_global_hook(recorder: LoopRecorder, patches: Patches) -> None:
         return has_any() if torch.compiler.is_compiling() else recorder.unrecorded(has_any)
 
     patches.replace(torch.nn.modules.module, "_has_any_global_hook", has_any_global_hook)
+
+
+def _stay_out_of_exports(recorder: LoopRecorder, patches: Patches) -> None:
+    """A strict `torch.export` has no hook, and fails under any global hook on modules."""
+    if (original := private.find("torch._dynamo.convert_frame:_get_frame")) is None:
+        return
+
+    def get_frame(*args: Any, **kwargs: Any) -> Any:
+        recorder.want(False)
+        return original(*args, **kwargs)
+
+    patches.replace(private.find("torch._dynamo.convert_frame"), "_get_frame", get_frame)
 
 
 def _see_custom_functions(recorder: LoopRecorder, patches: Patches) -> None:

@@ -40,6 +40,8 @@ class NodeTotals:
         self.halt_blamed: set[int] = set()
         self.resumed = False
         """Whether the job has taken steps since `halt`, after a restart or without one."""
+        self.watched = False
+        """It outlasts its attempt, so that a restart does not look like a job with nothing watched."""
         self._stepped = False
         self._earlier_incidents: dict[str, float] = {}
         self._last_counters: dict[int, dict[str, float]] = {}
@@ -70,6 +72,7 @@ class NodeTotals:
         totals.gauges = dict(taken.gauges)
         if taken.final:
             totals.gauges.pop(_HEARTBEAT, None)
+        self.watched |= taken.is_watched
         self._stepped |= taken.counters.get("steps", 0) > 0
         self.last_incident_time = max(self.last_incident_time, taken.last_incident_time)
 
@@ -145,6 +148,7 @@ def _all_families(node: NodeTotals) -> Iterator[Metric]:
     yield _counter("verdicts", "Verdicts on this node's culprits.", ["verdict"], verdicts)
     latest: _Values = {(): node.last_incident_time}
     yield _gauge("last_incident_timestamp_seconds", "When the latest incident happened; 0 before any.", [], latest)
+    yield _gauge("watched", "1 once a backward pass has reached a watched model on this node.", [], {(): node.watched})
     yield _gauge("halted", "1 once the sentinel has halted the job.", [], {(): node.halt is not None})
     guilty: _Values = {(str(r),): r in node.halt_blamed for r in sorted(node.ranks.keys() | node.halt_blamed)}
     yield _gauge("halt_blamed", "1 for a culprit of the incident that halted the job.", ["rank"], guilty)

@@ -3,20 +3,20 @@
 import atexit
 import contextlib
 import errno
-import hashlib
+import functools
 import multiprocessing.util
 import os
-import sys
 import threading
 import time
 from collections.abc import Callable
 from dataclasses import asdict
 
 from ddp_sentinel import config, console
+from ddp_sentinel.compat import place
 from ddp_sentinel.config import Options
 from ddp_sentinel.errors import OptionError
 from ddp_sentinel.incident import Incident
-from ddp_sentinel.node import channel, settings, snapshot
+from ddp_sentinel.node import channel, closing, mailbox, settings, snapshot
 from ddp_sentinel.node.monitor import NodeMonitor
 
 _PERIOD_SECONDS = 0.5
@@ -26,7 +26,7 @@ _HALT_SECONDS = 5.0
 
 
 class _SnapshotSender:
-    """Sends this rank's snapshots to the node's monitor. Without `sentinel-run`, the first rank to start hosts it."""
+    """Sends this rank's snapshots to the node's monitor. If no launcher hosts it, the first rank to start does."""
 
     def __init__(self, wanted: settings.Settings, start_exporter: Callable[[NodeMonitor], object]) -> None:
         self.settings = wanted
@@ -35,7 +35,10 @@ class _SnapshotSender:
         self._finished = False
         launcher = os.environ.get(channel.LAUNCHER_VARIABLE)
         self._channel = launcher or _job_channel()
-        self._monitor = None if launcher else _host_monitor(self._channel, start_exporter)
+        self._monitor = None if _has_monitor(self._channel) else _host_monitor(self._channel, start_exporter)
+        # `srun` takes the launcher's variables to other nodes, and `exec` may have started a launcher of its own.
+        self._posts = self._monitor is not None or not mailbox.is_for(self._channel)
+        self._posted: object = None
         atexit.register(self._finish)
         # multiprocessing ends its children with os._exit, which skips atexit.
         multiprocessing.util.Finalize(None, self._finish, exitpriority=0)
@@ -46,9 +49,18 @@ class _SnapshotSender:
         if not self._sending.acquire(timeout=timeout):  # Snapshots must arrive in the order they were taken.
             return
         try:
-            taken = asdict(snapshot.take(final=self._finished))
+            taken = snapshot.take(final=self._finished)
+            message = {
+                "snapshot": asdict(taken) | {"rank": taken.rank or _rank()},
+                "settings": self.settings,
+                "urgent": urgent,
+                "ends_well": self._finished and not closing.is_failing(),
+            }
             with contextlib.suppress(OSError):
-                channel.send(self._channel, {"snapshot": taken, "settings": self.settings, "urgent": urgent}, timeout)
+                channel.send(self._channel, message, timeout)
+            if self._posts and self._posted != (news := (taken.is_watched, taken.halt, taken.final)):
+                self._posted = news
+                mailbox.post(message)
         finally:
             self._sending.release()
 
@@ -74,6 +86,7 @@ class _SnapshotSender:
 
 _sender: _SnapshotSender | None = None
 _last_options: Options | None = None
+_start_again: Callable[[], None] | None = None
 
 
 def start(options: Options, start_exporter: Callable[[NodeMonitor], object]) -> None:
@@ -81,13 +94,13 @@ def start(options: Options, start_exporter: Callable[[NodeMonitor], object]) -> 
 
     Args:
         options: Says where the metrics go.
-        start_exporter: Subscribes an exporter to a monitor. It is not called under `sentinel-run`, which has its own.
+        start_exporter: Subscribes an exporter to a monitor. It is not called if the node has a monitor already.
     """
-    global _sender, _last_options
+    global _sender, _last_options, _start_again
     sender = _own_sender()
     if options == _last_options and sender:
         return
-    _last_options = options
+    _last_options, _start_again = options, functools.partial(start, options, start_exporter)
     with console.best_effort("starting metrics"):
         wanted = settings.of(options)
         if sender is None:
@@ -104,15 +117,23 @@ def start(options: Options, start_exporter: Callable[[NodeMonitor], object]) -> 
 
 def flush() -> None:
     """Have the metrics published now, without waiting for it."""
-    if sender := _own_sender():
+    if sender := _running_sender():
         sender.wake.set()
+
+
+def announce_training() -> None:
+    """Waits a few seconds at most. A process that ended abruptly after its first step would pass for unwatched."""
+    with console.best_effort("publishing metrics"):
+        if sender := _running_sender():
+            sender.publish()
+    flush()
 
 
 def announce_halt(incident: Incident) -> None:
     """Make the halt known, so that the process may end at once. Waits a few seconds at most, on any thread."""
     with console.best_effort("announcing the halt"):
         snapshot.note_halt(incident)
-        if sender := _own_sender():
+        if sender := _running_sender():
             sender.publish(_HALT_SECONDS, urgent=True)
 
 
@@ -126,6 +147,18 @@ def _own_sender() -> _SnapshotSender | None:
     return _sender if _sender and _sender.process == os.getpid() else None
 
 
+def _running_sender() -> _SnapshotSender | None:
+    """A forked child may train a model that its parent had watched."""
+    if _sender and _start_again and not _own_sender():
+        _start_again()
+    return _own_sender()
+
+
+def _rank() -> int:
+    """Until its first step the sentinel has not learned it, and a rank of another node must not pass for rank 0."""
+    return place.task() if (rank := place.group_rank()) is None else rank
+
+
 def _default_settings() -> settings.Settings:
     try:
         return settings.of(config.resolve({}))
@@ -135,13 +168,19 @@ def _default_settings() -> settings.Settings:
 
 def _job_channel() -> str:
     """A channel name that is the same for this job's ranks on this node, and differs between jobs."""
-    distributed = sys.modules.get("torch.distributed")
-    grouped = distributed and distributed.is_available() and distributed.is_initialized()
-    if "MASTER_PORT" in os.environ and (grouped or "RANK" in os.environ):
-        job = [os.environ.get(name) for name in ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "GROUP_RANK")]
-    else:
-        job = [str(os.getppid() if grouped else os.getpid())]
-    return hashlib.sha256(ascii([job, os.path.expanduser("~")]).encode()).hexdigest()[:20]
+    is_grouped = place.group_rank() is not None
+    if "MASTER_PORT" in os.environ and (is_grouped or "RANK" in os.environ):
+        return place.channel_name(*map(os.environ.get, ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID")))
+    has_siblings = is_grouped or multiprocessing.parent_process() is not None
+    return place.channel_name(place.job() or (os.getppid() if has_siblings else os.getpid()))
+
+
+def _has_monitor(name: str) -> bool:
+    try:
+        channel.send(name, {}, _SEND_SECONDS)
+    except OSError as error:
+        return isinstance(error, TimeoutError)
+    return True
 
 
 def _host_monitor(name: str, start_exporter: Callable[[NodeMonitor], object]) -> NodeMonitor | None:

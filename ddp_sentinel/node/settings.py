@@ -1,4 +1,4 @@
-"""The options that say where a node's metrics go."""
+"""The options that a rank passes to its node: where the metrics go, and whether the job is strict."""
 
 import os
 from typing import Any
@@ -10,7 +10,7 @@ _DESTINATIONS = ("metrics_port", "pushgateway", "metrics_textfile")
 
 
 def of(options: Options) -> Settings:
-    settings = {name: getattr(options, name) for name in (*_DESTINATIONS, "metrics_host", "metrics_linger")}
+    settings = {name: getattr(options, name) for name in (*_DESTINATIONS, "metrics_host", "metrics_linger", "strict")}
     if options.metrics_textfile:
         # The exporter may run in another process, and a script may change its directory.
         settings["metrics_textfile"] = os.path.abspath(options.metrics_textfile)

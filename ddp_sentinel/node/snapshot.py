@@ -1,5 +1,6 @@
 """What one rank tells its node: a copy of its metrics, as plain JSON data."""
 
+import multiprocessing.util
 import os
 import socket
 import threading
@@ -13,6 +14,9 @@ from ddp_sentinel import console
 from ddp_sentinel.incident import Incident
 from ddp_sentinel.node import counters
 
+EXIT_UNPROTECTED = 78
+STRICT_KIND = "unprotected"
+"""The kind of the incident with which `strict` announces its halt. No such incident is written or counted."""
 _MAX_SUMMARY = 4096
 _loaded = time.time()
 
@@ -24,6 +28,8 @@ class Halt:
     culprits: list[int] = field(default_factory=list)
     at_exit: bool = False
     """The script had already ended, as by sys.exit on a NaN, so an exit code of 0 does not mean that it recovered."""
+    strict: bool = False
+    """`strict` made it. It is passed on like any halt that no restart cures, and then becomes EXIT_UNPROTECTED."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +44,12 @@ class Snapshot:
     halt: Halt | None = None
     final: bool = False
     """The process is ending, so a missing heartbeat from now on is no hang."""
+    models: int = 0
+    causes: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def is_watched(self) -> bool:
+        return bool(self.models or self.counters.get("steps"))
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> "Snapshot":
@@ -51,8 +63,14 @@ def note_halt(incident: Incident) -> None:
     """Have every snapshot repeat this halt, unless the script catches it and trains on."""
     global _announced
     culprits = [culprit.rank for culprit in incident.culprits]
-    at_exit = not threading.main_thread().is_alive() and _standing_halt() is None
-    _announced = Halt(incident.summary[:_MAX_SUMMARY], incident.exit_code, culprits, at_exit), counters.current.steps
+    is_exiting = not threading.main_thread().is_alive() or multiprocessing.util.is_exiting()
+    at_exit, strict = is_exiting and _standing_halt() is None, incident.kind == STRICT_KIND
+    halt = Halt(incident.summary[:_MAX_SUMMARY], incident.exit_code, culprits, at_exit, strict)
+    _announced = halt, counters.current.steps
+
+
+def strict_summary(reason: str) -> str:
+    return f"strict ends the job: {reason}"
 
 
 def _standing_halt() -> Halt | None:
@@ -60,7 +78,7 @@ def _standing_halt() -> Halt | None:
         return None
     halt, steps = _announced
     # The halted step itself may be counted after the announcement.
-    return halt if counters.current.steps <= steps + 1 else None
+    return halt if halt.strict or counters.current.steps <= steps + 1 else None
 
 
 def take(final: bool = False) -> Snapshot:
@@ -77,10 +95,11 @@ def take(final: bool = False) -> Snapshot:
     for name in ("incidents", "verdicts", "blamed"):
         counts.update({f"{name}:{label}": count for label, count in values[name].copy().items()})
     gauges = {name: float(values[name]) for name in counters.GAUGES if values.get(name) is not None}
-    return Snapshot(_rank(), os.getpid(), counts, gauges, metrics.last_incident_time, _standing_halt(), final)
+    latest, halt, causes = metrics.last_incident_time, _standing_halt(), metrics.causes.copy()
+    return Snapshot(own_rank(), os.getpid(), counts, gauges, latest, halt, final, metrics.models, causes)
 
 
-def _rank() -> int:
+def own_rank() -> int:
     # Workers that form no process group are all rank 0 to torch, but not to the launcher.
     launched_as = os.environ.get("RANK", "")
     return counters.current.rank or (int(launched_as) if launched_as.isdecimal() else 0)

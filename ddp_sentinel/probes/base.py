@@ -1,21 +1,24 @@
 """What the sentinel needs to know about a model, whichever wrapper it has."""
 
 import contextlib
+import math
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from ddp_sentinel import console
 from ddp_sentinel.comm.collectives import Collectives
+from ddp_sentinel.compat import own_time
 from ddp_sentinel.compat.autograd import set_gradients_aside
 from ddp_sentinel.compat.modules import plain_name
-from ddp_sentinel.compat.norms import Readings
+from ddp_sentinel.compat.norms import Readings, exact_norms
 from ddp_sentinel.compat.patches import Patches
-from ddp_sentinel.compat.tensors import LOW_PRECISION, local
+from ddp_sentinel.compat.tensors import LOW_PRECISION, all_local, local
+from ddp_sentinel.core.records import Fault
 from ddp_sentinel.probes.buffers import BufferSlot, BufferSnapshot
 
 
@@ -34,17 +37,43 @@ class Shard(NamedTuple):
 class SyncState:
     """What the wrapper did in one call of `backward`. This alone decides whether the rank enters the all-reduce."""
 
-    def __init__(self, on_all_read: Callable[[], object] | None = None) -> None:
+    def __init__(self, on_all_read: Callable[[], object] | None, on_reduces_again: Callable[[], object]) -> None:
         self.reached = False
         """The backward has reached this model."""
         self.reduced = False
         """It has also reduced the gradients."""
         self.on_all_read = on_all_read
         """What may run inside backward, once the last gradient is read."""
+        self.on_reduces_again: Callable[[], object] | None = on_reduces_again
+        """What must run before the same backward reads gradients that hold the result of its earlier reduction."""
+        self.is_complete = False
+        """The last bucket of a reduction has been read."""
+        self.went_round = False
+        """It has given the model gradients, and the wrapper does not know."""
+        self.is_micro_batch = True
+        """False for a check that only follows the real backwards."""
+        self.loss: Tensor | None = None
+        """Before the library scaled it."""
 
     def note(self, *, reduces: bool) -> None:
         self.reached = True
         self.reduced |= reduces
+
+
+class Steps(Protocol):
+    """What a probe calls if its library runs the backward passes or the update itself."""
+
+    def check_backward(self, loss: Tensor | None) -> None:
+        """A forward and its backward passes have run, and `readings` holds their gradients. Runs collectives."""
+
+    def backward_will_start(self) -> None:
+        """Call this before the passes that `check_backward` will follow. It runs no collective."""
+
+    def forget_backwards(self) -> None:
+        """The loop has cleared the gradients since the last update. It runs no collective."""
+
+    def update(self, run: Callable[[bool], bool]) -> None:
+        """`run(skip)` makes the update or leaves it out, and returns whether it was made. Runs collectives."""
 
 
 @dataclass
@@ -59,6 +88,8 @@ class IsolatedModels:
     """What to call the leaves that have no name, by id."""
     buffers: list[tuple[BufferSlot, Tensor]] = field(default_factory=list)
     """Each place, and what it held before the step."""
+    poisoned: bool = False
+    """Uninitialised memory holds NaN in this replay. In any other it holds zeros."""
 
 
 class Probe:
@@ -67,8 +98,16 @@ class Probe:
     library = "a plain module"
     """Also the purpose under which the probe declares its private names."""
     sharded = False
+    flattens = False
+    """A shard's weight is not simply the local values of its parameter, and the library may free it."""
     scaler_sees_one_shard = False
     """A plain GradScaler would find an overflow on some ranks only."""
+    runs_update = False
+    """The library steps the optimizer, perhaps on its own copies of the weights. The check waits until then."""
+    locates_faults = False
+    """Bad values pass between the ranks, so only `first_fault` can name a culprit."""
+    declines_replay: str | None = None
+    declines_rollback: str | None = None
     input_casts: tuple[str, ...] = ()
     """The library's functions that cast a forward's inputs, which an fp32 replay must override."""
     blocking_calls: Mapping[str, str] = {}
@@ -92,11 +131,11 @@ class Probe:
         self._collectives: Collectives | None = None
 
     @staticmethod
-    def accepts(model: nn.Module) -> bool:
+    def accepts(model: Any) -> bool:
         return True
 
     @staticmethod
-    def wrappers_in(model: nn.Module) -> list[nn.Module]:
+    def wrappers_in(model: Any) -> list[nn.Module]:
         """This library's wrappers below `model`, if a probe of `model` itself would miss them."""
         return []
 
@@ -113,6 +152,14 @@ class Probe:
     def inner(self) -> nn.Module:
         """The module that the user handed to the wrapper."""
         return self.module
+
+    @property
+    def title(self) -> str:
+        return type(self.inner).__name__
+
+    def parts(self) -> list[nn.Module]:
+        """The modules below `inner` that the script takes for its models."""
+        return []
 
     @property
     def collectives(self) -> Collectives:
@@ -142,14 +189,33 @@ class Probe:
         """How many ranks hold each shard of a sharded model."""
         return 1
 
+    def replicated(self) -> Iterator[tuple[Shard, Any]]:
+        """Each shard that should be the same on several ranks, with the group of those."""
+        return iter(())
+
+    def unwrapped(self) -> list[str]:
+        """The parameters that need a gradient, and that the wrapper would reduce if it had known of them."""
+        return []
+
+    def has_users_reduction(self) -> bool:
+        """Whether a hook of the user's reduces the gradients, which may not be to their mean."""
+        return False
+
     def parameters(self) -> list[Tensor]:
         """The tensors that an optimizer would hold, as of the last `refresh`."""
         if self._parameters is None:
             self._parameters = list({id(shard.parameter): shard.parameter for shard in self.shards()}.values())
         return self._parameters
 
+    def parameter_count(self) -> int:
+        """Of the whole model, as far as this rank knows it without a collective."""
+        return sum(parameter.numel() for parameter in self.parameters())
+
+    def forget_parameters(self) -> None:
+        self._parameters = None
+
     def refresh(self) -> None:
-        """Inspection again for parameters, which may have been replaced, moved or unfrozen."""
+        """Look again for parameters, which may have been replaced, moved or unfrozen."""
         self._parameters = self._device = None
 
     def close(self) -> None:
@@ -162,6 +228,14 @@ class Probe:
         for name, parameter in self.module.named_parameters():
             if not nn.parameter.is_lazy(parameter):
                 yield shard_of(plain_name(name), parameter)
+
+    def local_tensors(self) -> tuple[list[Tensor], list[Tensor | None]]:
+        """The weight and the gradient of each shard, as of the last `refresh`. It is far quicker than `shards`."""
+        if self.flattens:
+            shards = list(self.shards())
+            return [shard.weight for shard in shards], [shard.gradient for shard in shards]
+        parameters = self.parameters()
+        return all_local(parameters), all_local([parameter.grad for parameter in parameters])
 
     def users_modules(self) -> list[nn.Module]:
         """Its modules, less those that hold the library's own state."""
@@ -178,6 +252,21 @@ class Probe:
     def gradients(self) -> list[Tensor]:
         return [gradient for parameter in self.parameters() if (gradient := parameter.grad) is not None]
 
+    def gradient_holders(self) -> list[Tensor]:
+        """The tensors whose `.grad` the wrapper leaves reduced."""
+        return self.parameters()
+
+    def gradient_versions(self) -> list[int]:
+        """-1 where there is none. It reads no value."""
+        return [-1 if (gradient := holder.grad) is None else gradient._version for holder in self.gradient_holders()]
+
+    def to_reduce(self) -> list[Tensor]:
+        """The gradients that the wrapper reduces in a step, and does not in a replay."""
+        return []
+
+    def declines_drop(self) -> str | None:
+        return f"it is not built for {self.library}" if self.runs_update or self.declines_replay else None
+
     def forward_syncs(self) -> bool:
         """Whether the backward of a forward that starts now would reduce."""
         return True
@@ -185,9 +274,43 @@ class Probe:
     def call_when_joined(self, mirror: Callable[[], None]) -> None:
         """Under `Join`, once this rank has run out of inputs, call `mirror` whenever the other ranks reduce."""
 
+    def follow(self, steps: Steps) -> None:
+        """Called once. A library that only wraps the model needs nothing of `steps`."""
+
+    def leaves(self) -> list[tuple[str, Tensor]]:
+        """The tensors whose hooks see this rank's local gradients."""
+        return [(shard.name, shard.parameter) for shard in self.shards()]
+
+    def loss_scale(self) -> Tensor | None:
+        """The library's own, while an overflow would lower it."""
+        return None
+
+    def gradient_norms(self) -> dict[str, float]:
+        """Of this rank's part of each gradient, exactly. Syncs with the device."""
+        gradients = {shard.name: shard.gradient for shard in self.shards()}
+        present = {name: gradient for name, gradient in gradients.items() if gradient is not None}
+        return dict.fromkeys(gradients, 0.0) | dict(zip(present, exact_norms(list(present.values())), strict=True))
+
+    def whole_norms(self, norms: dict[str, float]) -> dict[str, float]:
+        """From every rank's `gradient_norms`. It may run collectives."""
+        return self._summed(norms, self.replicas()) if self.sharded else norms
+
+    def _summed(self, norms: dict[str, float], copies: int) -> dict[str, float]:
+        totals = self.collectives.all_reduce_sum([norm * norm for norm in norms.values()])
+        return {name: math.sqrt(total / copies) for name, total in zip(norms, totals, strict=False)}
+
+    def first_bad_backward(self) -> int | None:
+        """The first micro-batch whose own gradients were not finite, if the probe has read each apart."""
+        return None
+
+    def first_fault(self) -> Fault | None:
+        """Where a bad step's first non-finite value was, if that is on this rank. It may run collectives."""
+        return None
+
     def start_backward(self, sync: SyncState) -> None:
         self.sync = sync
 
+    @own_time.counted
     def scan(self, read: Callable[..., object], *gradients: Any) -> None:
         """Call `read`, which adds to `readings`. If it fails, the ranks inspect this step exactly."""
         try:
@@ -220,6 +343,17 @@ class Probe:
 
     def forget_bad_step(self) -> None:
         """Clear whatever the reduction carries from one step to the next."""
+
+    def gradient_bytes(self) -> int:
+        """Of the gradients that a replay makes."""
+        return sum(shard.gradient.nbytes for shard in self.shards() if shard.gradient is not None)
+
+    def gathered_bytes(self) -> int:
+        return 0
+
+    def gathered(self) -> contextlib.AbstractContextManager[None]:
+        """Around all the replays of a diagnosis, on every rank. It may run collectives."""
+        return contextlib.nullcontext()
 
     @contextlib.contextmanager
     def isolated(self, models: IsolatedModels, *, fp32: bool) -> Iterator[None]:

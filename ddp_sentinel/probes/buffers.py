@@ -48,8 +48,11 @@ class _Group(NamedTuple):
     tensors: list[Tensor]
     shapes: list[torch.Size]
 
+    def present(self) -> list[Tensor | None]:
+        return [owner[key] if key in owner else None for _, owner, key in self.slots]  # noqa: SIM401
+
     def is_current(self) -> bool:
-        same = all(map(operator.is_, [slot.owner.get(slot.key) for slot in self.slots], self.tensors))
+        same = all(map(operator.is_, self.present(), self.tensors))
         return same and [tensor.shape for tensor in self.tensors] == self.shapes
 
 
@@ -117,6 +120,8 @@ class BufferSnapshot:
         for group, copy in zip(self._groups, self._copies, strict=False):
             parts = copy.split([shape.numel() for shape in group.shapes])
             for slot, tensor, shape, part in zip(*group, parts, strict=True):
+                if (now := slot.get()) is not None and now.device != tensor.device:  # The model has been moved since.
+                    tensor, part = now, part.to(now.device)
                 yield slot, tensor, part.view(shape)
 
     def has_new_non_finite(self, device: torch.device) -> Tensor | None:
@@ -124,11 +129,12 @@ class BufferSnapshot:
         flags = []
         for group, before in zip(self._groups, self._copies, strict=False):
             if before.is_floating_point():
-                present = [tensor for slot in group.slots if (tensor := slot.owner.get(slot.key)) is not None]
+                present = [tensor for tensor in group.present() if tensor is not None]
                 with torch.no_grad():
                     now = flatten(present or group.tensors)
                 if now.shape == before.shape:
-                    flags.append((before < math.inf).gt_(now < math.inf).any().to(device, non_blocking=True))
+                    was_fine = before.to(now.device) < math.inf
+                    flags.append(was_fine.gt_(now < math.inf).any().to(device, non_blocking=True))
         return torch.stack(flags).any() if len(flags) > 1 else flags[0] if flags else None
 
     def non_finite(self) -> list[str]:

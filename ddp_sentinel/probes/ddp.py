@@ -10,8 +10,9 @@ from torch import Tensor, nn
 
 from ddp_sentinel.compat import attachments, private
 from ddp_sentinel.compat.patches import PERMANENT, Patches
+from ddp_sentinel.compat.tensors import local
 from ddp_sentinel.errors import CannotReplay
-from ddp_sentinel.probes.base import IsolatedModels, Probe, SyncState
+from ddp_sentinel.probes.base import IsolatedModels, Probe, Shard, SyncState
 from ddp_sentinel.probes.parameters import ParameterHooks
 
 private.declare(
@@ -25,6 +26,9 @@ private.declare(
     },
 )
 private.declare("DDP replay", {"torch.nn.parallel.distributed": "_pre_forward _to_kwargs"})
+_HOOKS_THAT_AVERAGE = tuple(
+    f"ddp_comm_hooks.{name}" for name in ("default_hooks", "powerSGD_hook", "quantization_hooks")
+)
 
 
 def _only_tensor(future: Any) -> Tensor:
@@ -44,6 +48,9 @@ class _CommHook:
     def run(self, state: object, bucket: Any) -> Any:
         buffer, probe = bucket.buffer(), self.probe
         if probe is not None and (sync := probe.sync) is not None:
+            if sync.is_complete and sync.on_reduces_again:
+                sync.on_reduces_again()
+            sync.is_complete = bucket.is_last()
             sync.note(reduces=True)
             probe.scan(probe.readings.add, buffer)
         if self.users_hook is not None:
@@ -60,7 +67,7 @@ class _CommHook:
             buffer.mul_(1 / ranks)
         reduced = self.group.allreduce([buffer]).get_future().then(_only_tensor)
         # With unused parameters a joined rank expects their all-reduce first.
-        if probe is not None and sync is not None and bucket.is_last() and not probe.model.find_unused_parameters:
+        if probe is not None and sync is not None and sync.is_complete and not probe.model.find_unused_parameters:
             probe.all_read(sync)
         return reduced
 
@@ -138,13 +145,15 @@ class DdpProbe(Probe):
         return isinstance(model, nn.parallel.DistributedDataParallel)
 
     @staticmethod
-    def wrappers_in(model: nn.Module) -> list[nn.Module]:
-        return [] if DdpProbe.accepts(model) else list(filter(DdpProbe.accepts, model.modules()))
+    def wrappers_in(model: Any) -> list[nn.Module]:
+        is_shell = isinstance(model, nn.Module) and not DdpProbe.accepts(model)
+        return list(filter(DdpProbe.accepts, model.modules())) if is_shell else []
 
     def __init__(self, model: Any) -> None:
         super().__init__(model)
         self._hooks: ParameterHooks | None = None
-        self._armed = self._unsynced_forward = False
+        self._armed = self._unsynced_forward = self._expects_backward = False
+        self._marks: list[int] | None = None
         self._compressed: bool | None = None
         ignored = model.parameters_to_ignore
         # DDP reduces only what needed a gradient when it was built.
@@ -201,8 +210,12 @@ class DdpProbe(Probe):
         return self.model.require_backward_grad_sync
 
     def forward_starts(self) -> bool:
-        self._unsynced_forward = not self.forward_syncs()
+        self._unsynced_forward, self._expects_backward = not self.forward_syncs(), True
         return not self._unsynced_forward
+
+    def start_backward(self, sync: SyncState) -> None:
+        super().start_backward(sync)
+        self._marks = None if self._expects_backward or not self.forward_syncs() else self.gradient_versions()
 
     def end_backward(self, sync: SyncState) -> None:
         if self._hooks is not None and sync.reached:
@@ -211,7 +224,33 @@ class DdpProbe(Probe):
             self.scan(self._hooks.flush)
         if not self.forward_syncs() or self._unsynced_forward:
             sync.note(reduces=False)  # No communication hook fires under no_sync, yet the micro-batch counts.
-        self._unsynced_forward = False
+        sync.went_round = self._marks is not None and not sync.reduced and self._marks != self.gradient_versions()
+        self._unsynced_forward, self._expects_backward = False, self._expects_backward and not sync.reached
+
+    def replicated(self) -> Iterator[tuple[Shard, Any]]:
+        group, ignored = self.model.process_group, self._ignored()
+        return ((shard, group) for shard in self.shards() if id(shard.parameter) not in ignored)
+
+    def _ignored(self) -> set[int]:
+        names = self.model.parameters_to_ignore
+        delayed = set(map(id, self.model._delay_all_reduce_params))  # DDP lists these too, and reduces them apart.
+        return {id(p) for name, p in self.module.named_parameters() if name in names} - delayed if names else set()
+
+    def unwrapped(self) -> list[str]:
+        known = self._reduced | set(map(id, self.model._delay_all_reduce_params))
+        return [s.name for s, _ in self.replicated() if s.parameter.requires_grad and id(s.parameter) not in known]
+
+    def has_users_reduction(self) -> bool:
+        homes = (getattr(hook, "__module__", None) or "" for hook, _ in self.model._comm_hooks)
+        return not all(home.endswith(_HOOKS_THAT_AVERAGE) for home in homes)
+
+    def to_reduce(self) -> list[Tensor]:
+        return [local(p.grad) for p in self.parameters() if p.grad is not None and id(p) in self._reduced]
+
+    def declines_drop(self) -> str | None:
+        if self.has_users_reduction() or self.model._delay_all_reduce_params:
+            return "the gradients are reduced in a way of your own"
+        return None
 
     def reduces_in_fp16(self) -> bool:
         # What a hook of the user's does is unknown, so it is treated as if it compressed.

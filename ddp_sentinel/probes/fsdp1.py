@@ -23,7 +23,7 @@ private.declare(
     "FSDP1",
     {
         f"{_FSDP}._runtime_utils": "_handle _sync_gradients _comm_hook _inter_node_pg",
-        f"{_FSDP}._flat_param": "_fqns _params _shard_param_infos _local_shard",
+        f"{_FSDP}._flat_param": "_fqns _numels _params _shard_param_infos _local_shard",
     },
 )
 private.declare(
@@ -43,12 +43,12 @@ def _units_in(model: torch.nn.Module) -> list[tuple[str, Any]]:
 
 class Fsdp1Probe(Probe):
     library = "FSDP1"
-    sharded = scaler_sees_one_shard = True
+    sharded = flattens = scaler_sees_one_shard = True
     input_casts = ("cast_fn",)
 
     @staticmethod
-    def accepts(model: torch.nn.Module) -> bool:
-        return bool(_units_in(model))
+    def accepts(model: Any) -> bool:
+        return isinstance(model, torch.nn.Module) and bool(_units_in(model))
 
     def __init__(self, model: Any) -> None:
         super().__init__(model)
@@ -89,6 +89,17 @@ class Fsdp1Probe(Probe):
         unsharded = self.units[0][1].sharding_strategy.name == "NO_SHARD"
         return first.size() if unsharded else others[0].size() if others else 1
 
+    def replicated(self) -> Iterator[tuple[Shard, Any]]:
+        managed, group = self.covered(), self.groups()[-1]
+        shards = self.shards() if self.replicas() > 1 else ()
+        return ((shard, group) for shard in shards if id(shard.parameter) in managed)
+
+    def has_users_reduction(self) -> bool:
+        return self.units[0][1]._comm_hook is not None
+
+    def gradient_holders(self) -> list[Any]:
+        return [unit._handle.flat_param for _, unit in self.units if unit._handle]
+
     def shards(self) -> Iterator[Shard]:
         managed: set[int] = set()
         for prefix, unit in self.units:
@@ -109,17 +120,22 @@ class Fsdp1Probe(Probe):
             if id(parameter) not in managed:
                 yield shard_of(plain_name(name), parameter)
 
+    def parameter_count(self) -> int:
+        flats = self.gradient_holders()
+        managed = self.covered()
+        ignored = [parameter for parameter in torch.nn.Module.parameters(self.model) if id(parameter) not in managed]
+        return sum(sum(flat._numels) for flat in flats) + sum(parameter.numel() for parameter in ignored)
+
     def users_modules(self) -> list[torch.nn.Module]:
         units = {id(unit) for _, unit in self.units}
         return [module for module in self.model.modules() if id(module) not in units]
 
     def covered(self) -> set[int]:
-        flats = [unit._handle.flat_param for _, unit in self.units if unit._handle]
+        flats = self.gradient_holders()
         return {id(tensor) for flat in flats for tensor in (flat, *(flat._params or ()))}
 
     def gradients(self) -> list[Tensor]:
-        flats = [unit._handle.flat_param for _, unit in self.units if unit._handle]
-        return [flat.grad for flat in flats if flat.grad is not None]
+        return [flat.grad for flat in self.gradient_holders() if flat.grad is not None]
 
     def forward_syncs(self) -> bool:
         return self.units[0][1]._sync_gradients
@@ -133,7 +149,7 @@ class Fsdp1Probe(Probe):
 
     @contextlib.contextmanager
     def isolated(self, models: IsolatedModels, *, fp32: bool) -> Iterator[None]:
-        flats = [unit._handle.flat_param for _, unit in self.units if unit._handle]
+        flats = self.gradient_holders()
         holders = {id(tensor): tensor for tensor in (*flats, *self.parameters())}
         models.leaves += [("", flat) for flat in flats]
         models.labels |= {id(flat): f"FSDP's flat parameter that starts with {flat._fqns[0]}" for flat in flats}

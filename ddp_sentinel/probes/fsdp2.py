@@ -13,6 +13,7 @@ from torch import nn
 
 from ddp_sentinel.compat import private
 from ddp_sentinel.compat.autograd import set_gradients_aside
+from ddp_sentinel.compat.compiler import outside_graphs, untraced
 from ddp_sentinel.compat.modules import plain_name
 from ddp_sentinel.compat.patches import Patches
 from ddp_sentinel.probes.base import IsolatedModels, Probe, Shard, SyncState, shard_of
@@ -56,8 +57,8 @@ class Fsdp2Probe(Probe):
     input_casts = ("_cast_fp_tensor",)
 
     @staticmethod
-    def accepts(model: nn.Module) -> bool:
-        return bool(_states_in(model))
+    def accepts(model: Any) -> bool:
+        return isinstance(model, nn.Module) and bool(_states_in(model))
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__(model)
@@ -84,15 +85,16 @@ class Fsdp2Probe(Probe):
                     self.all_read(sync)
             reduce(*args)
 
-        self.patches.replace(unit, "post_backward", torch.compiler.disable(post_backward))
+        self.patches.replace(unit, "post_backward", outside_graphs(untraced(post_backward)))
 
     def _read(self, unit: Any, sync: SyncState) -> None:
-        gradients = []
-        for parameter in unit.fsdp_params:
-            fresh = parameter._unsharded_param.grad if hasattr(parameter, "_unsharded_param") else None
-            gradients += [
-                gradient for gradient in (fresh, parameter.unsharded_accumulated_grad) if gradient is not None
-            ]
+        gradients = [
+            gradient
+            for parameter in unit.fsdp_params
+            if "_unsharded_param" in parameter.__dict__
+            for gradient in (parameter._unsharded_param.grad, parameter.unsharded_accumulated_grad)
+            if gradient is not None
+        ]
         if gradients:
             sync.note(reduces=unit.reduce_grads and unit.all_reduce_grads)
             if unit.reduce_grads:
@@ -110,6 +112,16 @@ class Fsdp2Probe(Probe):
     def replicas(self) -> int:
         return getattr(self.units[0].mesh_info, "replicate_mesh_size", 1) if self.units else 1
 
+    def replicated(self) -> Iterator[tuple[Shard, Any]]:
+        groups = {
+            id(parameter.sharded_param): unit.mesh_info.replicate_process_group
+            for unit in self.units
+            if getattr(unit.mesh_info, "replicate_mesh_size", 1) > 1
+            for parameter in unit.fsdp_params
+        }
+        shards = self.shards() if groups else ()
+        return ((shard, groups[id(shard.parameter)]) for shard in shards if id(shard.parameter) in groups)
+
     def shards(self) -> Iterator[Shard]:
         # Between forward and backward the modules hold the unsharded parameters, which no optimizer knows.
         sharded = {
@@ -120,6 +132,14 @@ class Fsdp2Probe(Probe):
         }
         for name, parameter in self.model.named_parameters():
             yield shard_of(plain_name(name), sharded.get(id(parameter), parameter))
+
+    def _unsharded(self) -> dict[int, torch.Tensor]:
+        managed = (parameter for unit in self.units for parameter in unit.fsdp_params)
+        return {id(p.sharded_param): p._unsharded_param for p in managed if hasattr(p, "_unsharded_param")}
+
+    def leaves(self) -> list[tuple[str, torch.Tensor]]:
+        unsharded = self._unsharded()
+        return [(name, unsharded.get(id(parameter), parameter)) for name, parameter in super().leaves()]
 
     def covered(self) -> set[int]:
         managed = [parameter for unit in self.units for parameter in unit.fsdp_params]
@@ -134,10 +154,8 @@ class Fsdp2Probe(Probe):
     @contextlib.contextmanager
     def isolated(self, models: IsolatedModels, *, fp32: bool) -> Iterator[None]:
         managed = [parameter for unit in self.units for parameter in unit.fsdp_params]
-        unsharded = {id(p.sharded_param): p._unsharded_param for p in managed if hasattr(p, "_unsharded_param")}
-        shards = list(self.shards())
-        holders = [shard.parameter for shard in shards] + list(unsharded.values())
-        models.leaves += [(shard.name, unsharded.get(id(shard.parameter), shard.parameter)) for shard in shards]
+        holders = [shard.parameter for shard in self.shards()] + list(self._unsharded().values())
+        models.leaves += self.leaves()
         models.stand_ins |= {id(tensor): tensor for tensor in holders}
         with Patches() as patches:
             for parameter in managed:

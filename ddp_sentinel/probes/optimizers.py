@@ -24,17 +24,22 @@ class UpdateTracker:
         self._probe = probe
         self._strangers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._searched = False
+        self._never_stepped: set[int] = set()
         self._weights_version: int | None = None
         self.in_backward = False
+        self.captured: weakref.WeakSet[Any] = weakref.WeakSet()
+        """The optimizers whose step a CUDA graph holds. Its replays run no hook."""
 
     def is_owner(self, optimizer: Any) -> bool:
         if optimizer in self._probe.optimizers:
+            self._never_stepped.discard(id(optimizer))
             return True
         if self._strangers.get(optimizer) == len(optimizer.param_groups):
             return False
         ours = {id(shard.parameter) for shard in self._probe.shards()}
         if any(id(parameter) in ours for parameter in parameters_of(optimizer)):
             self._probe.optimizers.add(optimizer)
+            self._probe.forget_parameters()  # A new optimizer may come with new ones.
             return True
         self._strangers[optimizer] = len(optimizer.param_groups)
         return False
@@ -43,8 +48,9 @@ class UpdateTracker:
         """Learn of the optimizers that have not stepped yet. Only the first call searches."""
         if not self._searched:
             for optimizer in find_instances(lambda kind: issubclass(kind, torch.optim.Optimizer)):
-                if getattr(optimizer, "param_groups", None):
-                    self.is_owner(optimizer)
+                is_new = getattr(optimizer, "param_groups", None) and optimizer not in self._probe.optimizers
+                if is_new and self.is_owner(optimizer):
+                    self._never_stepped.add(id(optimizer))
             self._searched = True
 
     def other_optimizers(self) -> list[Any]:
@@ -71,11 +77,22 @@ class UpdateTracker:
             self.find_optimizers()
         if self.run_in_backward():
             return "the optimizer runs inside backward, so the weights have already changed"
-        if not self._probe.optimizers:
+        if any(map(self._may_step_unseen, self._probe.optimizers)):
+            return "the optimizer's step may run inside a CUDA graph, which nothing can stop"
+        if not self._probe.optimizers and any(parameter.requires_grad for parameter in self._probe.parameters()):
             return "no torch.optim optimizer holds the model's parameters"
         if any(isinstance(optimizer, torch.optim.LBFGS) for optimizer in self._probe.optimizers):
             return "LBFGS changes the weights and its history between the evaluations of one step"
         return None
+
+    def _may_step_unseen(self, optimizer: Any) -> bool:
+        """One that has never stepped in sight may have been captured before the model was wrapped."""
+        if optimizer in self.captured:
+            return True
+        can_be_captured = all(group.get("capturable", True) for group in optimizer.param_groups)
+        if id(optimizer) not in self._never_stepped or not can_be_captured or self._probe.device.type != "cuda":
+            return False
+        return bool(find_instances(lambda kind: issubclass(kind, torch.cuda.CUDAGraph)))
 
     def gradients_were_kept(self, skip: Skip | None) -> bool:
         """For a backward that follows a checked one with no update between: is it accumulation, or a new step?"""

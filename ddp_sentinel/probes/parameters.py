@@ -1,5 +1,7 @@
 """A hook on each parameter, which sees this backward's local contribution and changes nothing."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle, unserializable_hook
@@ -8,6 +10,28 @@ from ddp_sentinel.probes.base import Probe
 
 _SMALL = 1 << 14
 _BATCH = 256
+
+
+def as_gradient_hook(read: Callable[[Tensor | None], None]) -> Callable[[Tensor | None], None]:
+    read_outside_graph = torch.compiler.disable(read)
+
+    @unserializable_hook
+    def hook(gradient: Tensor | None) -> None:
+        (read_outside_graph if torch.compiler.is_compiling() else read)(gradient)
+
+    return hook
+
+
+def register(leaf: Tensor, hook: Callable[[Tensor | None], None]) -> list[RemovableHandle]:
+    """A frozen parameter gets the hook too, since the loop may unfreeze it in any step, as a GAN's does."""
+    if leaf.requires_grad:
+        return [leaf.register_hook(hook)]
+    if type(leaf) is not torch.nn.Parameter or not leaf.is_floating_point() or leaf.is_inference():
+        return []
+    try:
+        return [leaf.requires_grad_(True).register_hook(hook)]
+    finally:
+        leaf.requires_grad_(False)
 
 
 class ParameterHooks:
@@ -26,22 +50,17 @@ class ParameterHooks:
                 readings.add(gradient)
 
         def read(gradient: Tensor | None) -> None:
-            if gradient is not None and (sync := probe.sync) is not None:
-                sync.note(reduces=False)
-                probe.scan(add, gradient)
+            if (sync := probe.sync) is not None:
+                sync.note(reduces=False)  # DDP reduces also where a rank's gradients are all undefined.
+                if gradient is not None:
+                    probe.scan(add, gradient)
 
-        read_outside_graph = torch.compiler.disable(read)
-
-        @unserializable_hook
-        def hook(gradient: Tensor | None) -> None:
-            (read_outside_graph if torch.compiler.is_compiling() else read)(gradient)
-
-        self._hook, self._readings = hook, readings
+        self._hook, self._readings = as_gradient_hook(read), readings
         probe.patches.on_undo(self._remove)
 
     def attach(self, parameters: list[Tensor]) -> None:
         self._remove()
-        self._handles = [parameter.register_hook(self._hook) for parameter in parameters if parameter.requires_grad]
+        self._handles = [handle for parameter in parameters for handle in register(parameter, self._hook)]
 
     def flush(self) -> None:
         self._readings.add_all(self._small)

@@ -1,7 +1,7 @@
 """A batch as it was handed to the training loop, and who is told of it."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from ddp_sentinel.incident import Sample
@@ -22,6 +22,24 @@ class BatchInfo:
     def samples(self, rows: Sequence[int] | None = None) -> list[Sample]:
         """Describe these rows, or the whole batch. Never raises, and never loads a sample again."""
         return [Sample(row=row) for row in (range(self.size() or 0) if rows is None else rows)]
+
+    def records(self) -> list[Any] | None:
+        """A new copy of the samples as the collate function got them. Kept only if the batch has no row for each."""
+        return None
+
+    def drawn(self, places: Sequence[int]) -> list[Sample]:
+        """Describe the samples at these places of `records`."""
+        return self.samples(places)
+
+    def find_record(self, sample: Sample) -> None:
+        """Add the record that one of its samples was made from. It may take a second, and never raises."""
+
+    def collate_function(self) -> Callable[[list[Any]], Any] | None:
+        return None
+
+    def known_conventions(self) -> dict[str, float]:
+        """The inf that earlier incidents have shown a field of this loader to hold on purpose. Callers add to it."""
+        return {}
 
     def held(self) -> Any:
         """All of the user's data that it keeps alive until `release`."""

@@ -1,5 +1,6 @@
 """The identity of a batch that a DataLoader delivered."""
 
+import contextlib
 import dataclasses
 import functools
 import weakref
@@ -10,7 +11,7 @@ from typing import Any
 from ddp_sentinel import console
 from ddp_sentinel.compat.trees import snapshot, tensors_of
 from ddp_sentinel.incident import Sample
-from ddp_sentinel.provenance import huggingface, sources
+from ddp_sentinel.provenance import ancestry, huggingface, sources
 from ddp_sentinel.provenance.batch_info import BatchInfo
 from ddp_sentinel.provenance.collation import unverified_order
 from ddp_sentinel.provenance.notes import Notes
@@ -34,16 +35,18 @@ class Feed:
     suspect_collate: bool
     label_fields: tuple[Any, Any]
     """Where a batch keeps its samples' sources and keys."""
+    get_collate: Callable[[], Any]
+    """Weak, since a collate function may refer to the dataset."""
+    conventions: dict[str, float] = dataclasses.field(default_factory=dict)
+    is_weak: bool = False
 
-    @property
+    @functools.cached_property
     def weakened(self) -> "Feed":
         """For batches that only name their samples, which must not keep a deleted dataset alive."""
-        if isinstance(self.get_dataset, weakref.ref) or self.get_dataset() is None:
-            return self
         try:
-            return dataclasses.replace(self, get_dataset=weakref.ref(self.get_dataset()))
+            return dataclasses.replace(self, get_dataset=weakref.ref(self.get_dataset()), is_weak=True)
         except TypeError:
-            return dataclasses.replace(self, get_dataset=lambda: None)
+            return dataclasses.replace(self, get_dataset=lambda: None, is_weak=True)
 
 
 class LoaderBatchInfo(BatchInfo):
@@ -80,12 +83,39 @@ class LoaderBatchInfo(BatchInfo):
             return placed + [self._describe(None, place) for place in sorted(set(range(count)) - set(order))]
         return [Sample(row=row) for row in rows or ()]
 
+    def records(self) -> list[Any] | None:
+        if self._notes is not None and self._notes.saved is not None:
+            with contextlib.suppress(Exception):  # Not every object that can be pickled can be loaded.
+                return self._notes.saved.load(self.batch)
+        return None
+
+    def drawn(self, places: Sequence[int]) -> list[Sample]:
+        with console.best_effort("naming samples"):
+            order, indices = list(self._rows()), self._indices()
+            if indices is None or len(indices) == self._count():
+                return [self._describe(order.index(place) if place in order else None, place) for place in places]
+        return [Sample() for _ in places]
+
+    def find_record(self, sample: Sample) -> None:
+        if sample.index is not None and huggingface.is_table(dataset := self._feed.get_dataset()):
+            with console.best_effort("finding a sample's record"):
+                ancestry.find_record(sample, dataset, sample.index)
+
+    def collate_function(self) -> Callable[[list[Any]], Any] | None:
+        return self._feed.get_collate()
+
+    def known_conventions(self) -> dict[str, float]:
+        return self._feed.conventions
+
     def held(self) -> Any:
-        postponed = self._notes and self._notes.find_order
-        return (self.batch, postponed.args) if isinstance(postponed, functools.partial) else self.batch
+        if (notes := self._notes) is None:
+            return self.batch
+        held = self.batch if notes.saved is None else (self.batch, *notes.saved.own_bytes())
+        return (held, notes.find_order.args) if isinstance(notes.find_order, functools.partial) else held
 
     def release_dataset(self) -> None:
-        self._feed = self._feed.weakened
+        if not self._feed.is_weak:
+            self._feed = self._feed.weakened
 
     def release(self) -> None:
         feed = self._feed
@@ -97,7 +127,7 @@ class LoaderBatchInfo(BatchInfo):
         super().release()
         self.release_dataset()
         if self._notes is not None:
-            self._notes.find_order = None
+            self._notes.find_order = self._notes.saved = None
 
     def _indices(self) -> list[Any] | None:
         if self._feed.stream or self._index is None:

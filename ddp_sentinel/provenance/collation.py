@@ -13,6 +13,7 @@ from ddp_sentinel.compat.trees import children, is_array
 from ddp_sentinel.provenance.matching import match
 from ddp_sentinel.provenance.notes import CollateResult, Notes, Order, StreamReader
 from ddp_sentinel.provenance.rows import count_rows, row_axis
+from ddp_sentinel.provenance.saved import SampleKeeper
 
 _REORDERING_NAMES = {"sort", "sorted", "argsort", "shuffle", "randperm", "permutation", "reversed", "reverse"}
 _ROWS_TO_TRUST = 32
@@ -34,7 +35,7 @@ def may_reorder(function: Any, depth: int = 2) -> bool:
     names = {name for code in codes for name in code.co_names}
     if names & _REORDERING_NAMES:
         return True
-    helpers = [function.__globals__.get(name) or getattr(type(owner), name, None) for name in names]
+    helpers = [function.__globals__.get(name, getattr(type(owner), name, None)) for name in names]
     return depth > 0 and any(may_reorder(h, depth - 1) for h in helpers if isinstance(h, types.FunctionType))
 
 
@@ -52,6 +53,7 @@ class WatchedCollate:
     def __init__(self, collate: Any, batched: bool, stock: bool, reader: StreamReader | None) -> None:
         self.collate, self._batched, self._reader = collate, batched, reader
         self._order = None if stock or not batched else RowOrder(may_reorder(collate))
+        self._keeper = SampleKeeper()
 
     def __call__(self, samples: Any) -> CollateResult:
         notes = Notes()
@@ -64,8 +66,10 @@ class WatchedCollate:
                 notes.sources, notes.keys = _labels(given, "__url__"), _labels(given, "__key__")
             if self._reader is not None:
                 self._reader.note(notes)
+        saver = self._keeper.before(given) if given and self._order is not None else None
         batch = self.collate(samples)
         if given and self._order is not None:
+            notes.saved = self._keeper.after(saver, given, batch)
             try:
                 if self._order.suspect and get_worker_info() is None:
                     # This is the training thread, which can keep the samples and match them only on an incident.

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
+from ddp_sentinel.provenance import data_files
 from ddp_sentinel.provenance.notes import Notes
 
 _ROW_KEEPING_REPLAYS = {
@@ -22,6 +23,7 @@ _SEQUENTIAL = {
     *("FormattedExamplesIterable", "SelectColumnsIterable", "StepExamplesIterable"),
     *("SkipExamplesIterable", "TakeExamplesIterable"),
 }
+_MEDIA = ("Image", "Audio", "Video")
 _FILE_ARGUMENTS = ("base_files", "files", "files_iterables", "tar_paths")
 
 
@@ -31,11 +33,43 @@ def is_table(dataset: Any) -> bool:
 
 
 def locate(dataset: Any, index: int) -> dict[str, Any]:
-    """Follow `shuffle`, `select`, `filter` and concatenation to the Arrow file that holds the row."""
+    """Follow `shuffle`, `select`, `filter` and concatenation to the user's file, or else to the Arrow file."""
+    row = table_row(dataset, index)
+    cached = in_arrow_file(dataset.data, row)
+    if path := _media_file(dataset, row):
+        return {"source": path} | _cached_at(cached)
+    if cached:
+        return own_file(dataset, cached)
+    return {} if row == index % len(dataset) else {"table_row": row}
+
+
+def table_row(dataset: Any, index: int) -> int:
     row = index % len(dataset)
-    if dataset._indices is not None:
-        row = dataset._indices.column(0)[row].as_py()
-    table = dataset.data
+    return row if dataset._indices is None else dataset._indices.column(0)[row].as_py()
+
+
+def own_file(dataset: Any, cached: dict[str, Any]) -> dict[str, Any]:
+    """The user's file and record behind a row of an Arrow file, as far as they are known."""
+    own = data_files.locate(dataset, cached["source"], cached["source_row"])
+    return own | _cached_at(cached) if "source" in own else own | cached
+
+
+def _cached_at(cached: dict[str, Any]) -> dict[str, Any]:
+    return {"arrow_file": cached.get("source"), "arrow_row": cached.get("source_row")}
+
+
+def _media_file(dataset: Any, row: int) -> str | None:
+    """An image, audio or video column keeps each file's path. Of an embedded file it keeps only the name."""
+    for name, feature in dataset.features.items():
+        if type(feature).__name__ in _MEDIA and (cell := dataset.data.column(name)[row]).is_valid:
+            path = cell["path"].as_py()
+            if path and (os.path.isabs(path) or "://" in path):
+                return path
+    return None
+
+
+def in_arrow_file(table: Any, row: int) -> dict[str, Any]:
+    """Empty for a table in memory."""
     for blocks in getattr(table, "blocks", ()):
         if row < blocks[0].num_rows:
             table = next((block for block in blocks if hasattr(block, "path")), blocks[0])

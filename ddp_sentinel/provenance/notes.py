@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+from ddp_sentinel.provenance.saved import SavedSamples
+
 Order = Sequence[int | frozenset[int] | None]
 """For each row the place of its sample, or the places of all that fit it."""
 
@@ -22,6 +24,8 @@ class Notes:
     keys: list[Any] | None = None
     shards: tuple[int, int, int] | None = None
     """For a Hugging Face stream: the epoch, and which shard was open before and after this batch."""
+    saved: SavedSamples | None = None
+    """The samples, if the batch has no row for each."""
 
 
 class CollateResult(NamedTuple):

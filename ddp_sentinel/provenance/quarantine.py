@@ -15,7 +15,7 @@ from pathlib import Path
 
 from ddp_sentinel.compat import files
 from ddp_sentinel.errors import FormatError
-from ddp_sentinel.incident import Incident
+from ddp_sentinel.incident import Incident, blames_data
 from ddp_sentinel.provenance.urls import text_of
 
 NAME = "quarantine.txt"
@@ -165,7 +165,7 @@ def record(run_dir: Path, incident: Incident) -> None:
 
 def _blamed(incident: Incident) -> list[Entry]:
     entries = []
-    for sample in (sample for culprit in incident.culprits for sample in culprit.samples):
+    for sample in (sample for culprit in incident.culprits if blames_data(culprit) for sample in culprit.samples):
         source, key = (None if text is None else text_of(text) for text in (sample.source, sample.key))
         if sample.index is not None or key is not None or (source is not None and sample.source_row is not None):
             entries.append(Entry("sample", 1, sample.index, source, sample.source_row, key))

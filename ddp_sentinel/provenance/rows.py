@@ -3,6 +3,7 @@
 import cmath
 import numbers
 import sys
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -77,25 +78,46 @@ def count_rows(tree: Any, expected: int | None = None) -> int | None:
     return leading.pop() if len(leading) == 1 else None
 
 
-def bad_rows(tree: Any, size: int | None) -> dict[int | None, list[str]]:
-    """The fields that hold NaN or inf, by row; under None those that fit no row. Syncs with the device."""
+def length_of(column: Any) -> int | None:
+    return len(column) if isinstance(column, SEQUENCES) or (is_array(column) and column.ndim) else None
+
+
+def records_in(tree: Any, size: int) -> Sequence[Any]:
+    """The batch as a list with an item for each sample."""
+    if type(tree) is list and is_per_sample(tree, size, top=True) is not False:
+        return tree
+    columns = [(name, column) for name, column in children(tree) or [("batch", tree)] if length_of(column) == size]
+    return [{str(name): column[row] for name, column in columns} for row in range(size)]
+
+
+def bad_rows(tree: Any, size: int | None, spared: Mapping[str, float] | None = None) -> dict[int | None, list[str]]:
+    """The fields that hold NaN or inf, by row; under None those that fit no row. Syncs with the device.
+
+    `spared` gives, by a field's name, an inf that does not count.
+    """
     found: dict[int | None, list[str]] = {}
     if size is None:
         size = count_rows(tree)
     with torch.no_grad():
-        _search(tree, "", size, 0 if size == 1 else None, found, ())
+        _search(tree, "", size, 0 if size == 1 else None, found, (), spared or {})
     return dict(sorted(found.items(), key=lambda item: (item[0] is None, item[0])))
 
 
 def _search(
-    node: Any, path: str, size: int | None, row: int | None, found: dict[int | None, list[str]], above: tuple[int, ...]
+    node: Any,
+    path: str,
+    size: int | None,
+    row: int | None,
+    found: dict[int | None, list[str]],
+    above: tuple[int, ...],
+    spared: Mapping[str, float],
 ) -> None:
     """`row` is set once the whole node is known to belong to one sample."""
     if len(above) > MAX_DEPTH or id(node) in above:
         return
     above = (*above, id(node))
     if is_array(node) or isinstance(node, numbers.Number):
-        for bad in _rows_of_leaf(node, size if row is None else None):
+        for bad in _rows_of_leaf(node, size if row is None else None, spared.get(path or "batch")):
             fields = found.setdefault(bad if row is None else row, [])
             if (path or "batch") not in fields:
                 fields.append(path or "batch")
@@ -103,21 +125,26 @@ def _search(
     per_sample = row is None and size is not None and is_per_sample(node, size, top=len(above) == 1)
     for name, child in children(node):
         if per_sample:
-            _search(child, path, size, name, found, above)
+            _search(child, path, size, name, found, above, spared)
         else:
             # A list of numbers is one field, however long.
             inner = path if isinstance(name, int) and isinstance(child, float) and path else join(path, name)
-            _search(child, inner, None if per_sample is None else size, row, found, above)
+            _search(child, inner, None if per_sample is None else size, row, found, above, spared)
 
 
-def _rows_of_leaf(leaf: Any, size: int | None) -> list[int | None]:
+def _rows_of_leaf(leaf: Any, size: int | None, spared: float | None) -> list[int | None]:
     if isinstance(leaf, numbers.Number):
-        return [] if isinstance(leaf, numbers.Integral) or cmath.isfinite(leaf) else [None]  # type: ignore[arg-type]
+        is_fine = isinstance(leaf, numbers.Integral) or leaf == spared or cmath.isfinite(leaf)  # type: ignore[arg-type]
+        return [] if is_fine else [None]
     if getattr(leaf, "is_nested", False) or getattr(leaf.dtype, "kind", "") == "O":
         parts = leaf.unbind() if isinstance(leaf, torch.Tensor) else leaf.reshape(-1)
-        bad = [row for row, part in enumerate(parts) if bad_rows(part, 1)]
+        bad = [
+            row for row, part in enumerate(parts) if bad_rows(part, 1, None if spared is None else {"batch": spared})
+        ]
         return list(bad) if len(parts) == size else [None] * bool(bad)
     mask = _bad_values(leaf)
+    if mask is not None and spared is not None and mask.shape == leaf.shape:
+        mask &= torch.as_tensor(leaf != spared, device=mask.device)
     if mask is None or not mask.any():
         return []
     axis = None if size is None else row_axis(mask, size)

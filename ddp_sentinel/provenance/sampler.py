@@ -135,10 +135,13 @@ def _dataset_of(sampler: Any) -> Any:
     return _dataset_of(sampler.sampler) if hasattr(sampler, "sampler") else None
 
 
-def _located(dataset: Any, index: int) -> Sample:
+def _located(dataset: Any, index: int) -> list[Sample]:
+    """Each way to name the sample: a list may give the user's file, or the Arrow file that caches it."""
     sample = Sample(index=index)
     sources.describe(sample, dataset, index)
-    return sample
+    if "arrow_file" not in sample.tags:
+        return [sample]
+    return [sample, Sample(index, sample.tags["arrow_file"], source_row=sample.tags.get("arrow_row"))]
 
 
 def _file_name(source: str | None) -> str | None:
@@ -169,7 +172,23 @@ def _has_moved(entry: Entry, index: int, dataset: Any, size: int | None) -> bool
         return False
     if not -size <= index < size:
         return True
-    now = _located(dataset, index)
+    names = _located(dataset, index)
+    return _differs(entry, names[-1] if _is_cache(entry.source) else names[0])
+
+
+def _is_cache(source: str | None) -> bool:
+    return source is not None and source.endswith(".arrow")
+
+
+def _is_mapped(source: str | None) -> bool:
+    return _is_cache(source) and str(_file_name(source)).startswith("cache-")
+
+
+def _differs(entry: Entry, now: Sample) -> bool:
+    if _is_cache(now.source) and not _is_cache(entry.source) and entry.source is not None:
+        return False  # This run does not know the user's file, so the index stands.
+    if _is_mapped(now.source) and _is_cache(entry.source) and not _is_mapped(entry.source):
+        return False  # The line names the record that this row was made from, which only a diagnosis can find.
     pairs = (_file_name(entry.source), _file_name(now.source)), (entry.source_row, now.source_row), (entry.key, now.key)
     return any(listed is not None and actual is not None and listed != actual for listed, actual in pairs)
 
@@ -182,8 +201,7 @@ def _search(entries: list[Entry], dataset: Any, size: int) -> tuple[set[int], li
         if entry.index is None or entry.source_row is not None or entry.key is not None:
             wanted.setdefault((_file_name(entry.source), entry.source_row, entry.key), []).append(entry)
     found, matched = set(), set()
-    for index in range(size if wanted else 0):
-        now = _located(dataset, index)
+    for index, now in ((at, now) for at in range(size if wanted else 0) for now in _located(dataset, at)):
         name = _file_name(now.source)
         for place in {(n, row, key) for n in (name, None) for row in (now.source_row, None) for key in (now.key, None)}:
             for entry in wanted.get(place, ()):

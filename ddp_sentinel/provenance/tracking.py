@@ -1,10 +1,12 @@
 """Follow one DataLoader iterator: which indices went out, and which of them came back as this batch."""
 
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from torch.utils.data import IterableDataset, default_collate, default_convert
 
+from ddp_sentinel.compat import own_time
 from ddp_sentinel.provenance import huggingface, webdatasets
 from ddp_sentinel.provenance.batches import Feed, LoaderBatchInfo
 from ddp_sentinel.provenance.collation import WatchedCollate, may_reorder
@@ -58,6 +60,7 @@ class Tracker:
             stock_collate=stock,
             suspect_collate=not stock and may_reorder(collate),
             label_fields=webdatasets.label_fields(iterator._dataset),
+            get_collate=_weakly(collate),
         )
         self.restart()
         # Another library's iterator might look inside the batch, and running workers have their own copy.
@@ -113,6 +116,7 @@ class Tracker:
         self._batches = {**(self._batches or {}), self._worker: None}
         self._index = None
 
+    @own_time.counted
     def delivered(self, iterator: Any, batch: Any, nested: bool) -> LoaderBatchInfo:
         notes, unpacker = None, vars(iterator).get("_next_data")
         if type(unpacker) is _NextData:
@@ -138,6 +142,13 @@ class Tracker:
         if nested:
             return {None: 0}  # StatefulDataLoader is replaying a stream from its start, and counts those twice.
         return {None: earlier} if self._newborn or not earlier or not hasattr(iterator, "state_dict") else {}
+
+
+def _weakly(function: Any) -> Callable[[], Any]:
+    try:
+        return weakref.ref(function)
+    except TypeError:
+        return lambda: function
 
 
 def _copy_of(index: Any, batched: bool) -> Any:

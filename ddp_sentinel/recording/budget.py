@@ -2,7 +2,7 @@
 
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 from torch import Tensor
@@ -62,16 +62,20 @@ class Budget:
             while self._descriptors - weight.descriptors > MAX_DESCRIPTORS:
                 self.release(next(other for other, held in self._holders.items() if held.descriptors))
 
+    def bytes_of(self, holder: Holder) -> float:
+        weight = self._holders.get(holder)
+        return 0.0 if weight is None else weight.loose + sum(weight.storages.values())
+
     def release(self, holder: Holder) -> None:
         with self._lock:
             self._forget(holder)
         holder.release()
 
-    def release_all(self, *, but_for: list[Any]) -> None:
-        """Release every holder that none of these batches needs."""
+    def release_all(self, *, but_for: list[Any], nor: Sequence[Holder] = ()) -> None:
+        """Release every holder that none of these batches needs. Those in `nor` stay too."""
         with self._lock:
             for holder in list(self._holders):
-                if not but_for or not any(batch in but_for for batch in holder.kept_for):
+                if holder not in nor and not (but_for and any(batch in but_for for batch in holder.kept_for)):
                     self.release(holder)
 
     def _forget(self, holder: Holder) -> None:

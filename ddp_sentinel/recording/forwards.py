@@ -39,6 +39,8 @@ class Forward:
     """The number that autograd gives its first node."""
     training: bool
     site: Site | None
+    call: Call | None
+    """The entry of the recording that runs it."""
     outputs: list["weakref.ref[Tensor]"] = field(default_factory=list)
     scalars: list[Tensor] = field(default_factory=list)
 
@@ -49,10 +51,11 @@ class Forward:
 class ForwardLog:
     def __init__(self, model: nn.Module, recording: Recording) -> None:
         self.recording = recording
-        recording.forwards.add(self)
+        recording.add_forwards(self)
         self._model = weakref.ref(model)
         self.thread = threading.get_ident()
         """The thread that trains the model."""
+        self.has_claimed_thread = False
         self.running: list[tuple[Call | None, Forward | None]] = []
         self.pending: list[Forward] = []
         self.unchecked: list[MicroBatch] = []
@@ -65,6 +68,10 @@ class ForwardLog:
 
     def is_recorded_here(self) -> bool:
         return self.recording.on_training_thread() and not inside_backward()
+
+    def trains_unrecorded(self) -> bool:
+        """On its own thread, while the recorder follows another model's."""
+        return self.thread == threading.get_ident() != self.recording.recorder.thread and not inside_backward()
 
     def begin(self, model: nn.Module, inner: nn.Module, args: Any, kwargs: Any) -> bool:
         """Return whether the forward is recorded. The caller must then `add_pending`, if it has gradients on."""
@@ -87,7 +94,7 @@ class ForwardLog:
 
     def _claim_thread(self) -> None:
         """The recorder follows the training to its thread, unless another model trains on the recorder's."""
-        recorder, self.thread = self.recording.recorder, threading.get_ident()
+        recorder, self.thread, self.has_claimed_thread = self.recording.recorder, threading.get_ident(), True
         if recorder.thread != self.thread and not recorder.is_paused():
             taken = {log.thread for log in self.recording.forwards if log.has_seen_training}
             if recorder.thread not in taken & {thread.ident for thread in threading.enumerate()}:
@@ -112,7 +119,7 @@ class ForwardLog:
             outer.from_model = True
         data = batches.consume(outer.batches if outer else (), inputs)
         counts = batches.deliveries, recorder.host_reads, next_node_number()
-        self.pending.append(Forward(data, syncs, *counts, training, outer.site if outer else None))
+        self.pending.append(Forward(data, syncs, *counts, training, outer.site if outer else None, outer))
         self.running[-1] = self.running[-1][0], self.pending[-1]
         if len(self.pending) > _MAX_PENDING:  # This happens in an evaluation without no_grad.
             dropped, kept = self.pending.pop(0).data, self.pending[0].data

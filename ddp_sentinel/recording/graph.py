@@ -14,6 +14,7 @@ from ddp_sentinel.compat.patches import Patches
 from ddp_sentinel.compat.rng import RandomState
 from ddp_sentinel.compat.tensors import version_of
 from ddp_sentinel.compat.trees import tensors_of
+from ddp_sentinel.errors import CannotReplay
 from ddp_sentinel.provenance.batch_info import BatchInfo
 
 _serials = itertools.count()
@@ -50,6 +51,8 @@ class Value:
     written_by: "Call | None" = None
     """The last call that changed its memory."""
     kept_for: tuple[Batch, ...] = ()
+    is_exposed = False
+    """It was allocated blank, and the loop has taken the address of its memory."""
     version = 0
     _held: "Tensor | weakref.ref[Tensor] | None" = None
 
@@ -122,6 +125,27 @@ class Call:
         self.compiled: Any = None
         """The compiled form of `function`, if that is what ran."""
         self.runs_compiled_code = False
+
+
+class HeldModule:
+    """A module that is not watched. Once it is released, a replay has it only if the loop keeps it."""
+
+    kept_for: tuple[Batch, ...] = ()
+
+    def __init__(self, module: nn.Module) -> None:
+        self._reference = weakref.ref(module)
+        self._module: nn.Module | None = module
+
+    def release(self) -> None:
+        self._module = None
+
+    def __reduce__(self) -> Any:
+        return HeldModule, (self(),)
+
+    def __call__(self) -> nn.Module:
+        if (module := self._reference()) is None:
+            raise CannotReplay("a module that the step called is gone: it did not fit max_held_mib")
+        return module
 
 
 @dataclasses.dataclass

@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ddp_sentinel import console
-from ddp_sentinel.compat import private
-from ddp_sentinel.compat.functions import ALIAS, HOST_READ, IGNORED, RANDOM, WRITE, traits_of
+from ddp_sentinel.compat import own_time, private
+from ddp_sentinel.compat.functions import ALIAS, ESCAPE, HOST_READ, IGNORED, RANDOM, WRITE, traits_of
 from ddp_sentinel.compat.patches import Patches
 from ddp_sentinel.recording.graph import Call
 from ddp_sentinel.recording.prelude import MODULE_COST, Prelude
@@ -40,7 +40,7 @@ class LoopRecorder(TorchFunctionMode):
         self.host_reads = 0
         self.open_call: Call | None = None
         """The model or compiled function that is running."""
-        self.wanted = self._live = False
+        self.wanted = self._live = self._is_patched = False
         self._depth = 0
         self.installed = False
         self._inputs_get_changed = False
@@ -79,13 +79,14 @@ class LoopRecorder(TorchFunctionMode):
         self._place()
 
     def resume(self) -> None:
-        self._depth = max(self._depth - 1, 0)
+        self._depth -= self._depth > 0
         self._place()
 
     def unrecorded(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if threading.get_ident() != self.thread:
             return function(*args, **kwargs)
-        self.pause()
+        self._depth += 1
+        self._place()
         try:
             return function(*args, **kwargs)
         finally:
@@ -97,9 +98,14 @@ class LoopRecorder(TorchFunctionMode):
             self.open_call, self._depth = None, 0
 
     def _place(self) -> None:
+        if (self.wanted and not self._depth) or self._is_patched or torch._C._len_torch_function_stack():
+            self._move()
+
+    @own_time.counted
+    def _move(self) -> None:
         if not self.installed or threading.get_ident() != self.thread:
             return
-        self._live = live = self.wanted and not self._depth
+        self._is_patched = self._live = live = self.wanted and not self._depth
         modes = []
         for _ in range(torch._C._len_torch_function_stack()):
             if (mode := torch._C._pop_torch_function_stack()) is not self:
@@ -119,23 +125,27 @@ class LoopRecorder(TorchFunctionMode):
             kwargs = {}
         if torch.compiler.is_compiling() or not self._live or threading.get_ident() != self.thread:
             return func(*args, **kwargs)
-        call, traits = None, IGNORED
+        call, traits, started = None, IGNORED, own_time.now()
         try:
             traits = traits_of(func)
             if kwargs and (kwargs.get("inplace") or kwargs.get("out") is not None):
                 traits |= WRITE
             if traits & (WRITE | RANDOM):
                 call = self._before(func, args, kwargs, traits)
+            elif traits & ESCAPE:
+                self.tape.note_escape(func, args)
         except Exception as error:
             self._give_up(error)
         self._depth += 1
         self._live = False
+        own_time.seconds += own_time.now() - started
         try:
             result = func(*args, **kwargs)
         finally:
-            self._depth = max(self._depth - 1, 0)
+            started = own_time.now()
+            self._depth -= self._depth > 0
             self._live = self.wanted and not self._depth
-        if traits == HOST_READ:
+        if traits & HOST_READ:
             self.host_reads += 1
         elif traits != IGNORED and (isinstance(result, Tensor) or _holds_tensors(result)):
             try:
@@ -145,6 +155,7 @@ class LoopRecorder(TorchFunctionMode):
                     self.tape.finish(call, result, aliases=traits == ALIAS)
             except Exception as error:
                 self._give_up(error)
+        own_time.seconds += own_time.now() - started
         return result
 
     def _is_worth_recording(self, args: Any, kwargs: Any) -> bool:
@@ -177,7 +188,10 @@ class LoopRecorder(TorchFunctionMode):
         self.tape.clear()
         self.wanted = self._live = False
 
-    def enter(self, function: Any, args: Any, kwargs: Any, *, is_model: bool = False) -> Call | None:
+    @own_time.counted
+    def enter(
+        self, function: Any, args: Any, kwargs: Any, *, is_model: bool = False, torch_only: bool = False
+    ) -> Call | None:
         """Something starts that is recorded as one entry. Always pair it with `leave`."""
         outermost = self.enabled and not self._depth and (is_model or (self.wanted and self._affords(MODULE_COST)))
         self.pause()
@@ -188,7 +202,7 @@ class LoopRecorder(TorchFunctionMode):
                 self.tape.restart_from((args, kwargs))
             call = self.open_call = self.tape.start(function, args, kwargs)
             call.from_model |= is_model
-            self.tape.note_random(call, torch_only=False)
+            self.tape.note_random(call, torch_only=torch_only)
             if self._inputs_get_changed:
                 self.tape.note_write(
                     call, [tensor for tensor in outputs_of((args, kwargs)) if self.tape.is_batch(tensor)]
@@ -198,6 +212,7 @@ class LoopRecorder(TorchFunctionMode):
             return None
         return call
 
+    @own_time.counted
     def leave(self, call: Call | None, result: Any, late_kwargs: Any = None) -> None:
         """`late_kwargs` are keyword arguments that were not known at `enter`."""
         if call is not None:

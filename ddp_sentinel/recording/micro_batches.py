@@ -23,6 +23,10 @@ class BackwardRoots:
     """The roots in the recording."""
     seeds: list[Tensor | None] = field(default_factory=list)
     """The gradients that backward started from."""
+    seed_values: list[Value | None] = field(default_factory=list)
+
+    def is_from_model(self) -> bool:
+        return any(value is not None and value.from_model for value in self.values)
 
 
 @dataclass

@@ -24,14 +24,25 @@ class Recording:
         self.budget = Budget(Options.max_held_mib * MIB)
         self.recorder = LoopRecorder(Tape(self.budget))
         self.batches = BatchTracker(self.budget)
-        self.forwards: weakref.WeakSet[Any] = weakref.WeakSet()
-        """The `ForwardLog` of each watched model."""
+        self._forwards: list[weakref.ref[Any]] = []
         self.replay: Any = None
         """The observer of a running replay. The hooks then tell it of model calls, and do nothing else."""
         self._release_deferred = False
 
+    @property
+    def forwards(self) -> list[Any]:
+        """The `ForwardLog` of each watched model."""
+        return [log for reference in self._forwards if (log := reference()) is not None]
+
+    def add_forwards(self, log: Any) -> None:
+        self._forwards = list(map(weakref.ref, (*self.forwards, log)))
+
     def on_training_thread(self) -> bool:
         return threading.get_ident() == self.recorder.thread
+
+    def trains_on_other_threads(self) -> bool:
+        others = {thread.ident for thread in threading.enumerate()} - {threading.get_ident()}
+        return any(log.has_claimed_thread and log.thread in others for log in self.forwards)
 
     def awaits_backward(self) -> bool:
         return any(log.pending for log in self.forwards)
@@ -65,14 +76,15 @@ class Recording:
             self.recorder.tape.add_batch(batch, tensors)
 
     def end_evaluation(self, loader: int | None) -> None:
-        """Keep nothing of the batches that only an evaluation used."""
+        """Keep nothing of the batches that only an evaluation used. With None, a loader has started or ended."""
+        self.batches.expects_reuse &= loader is not None
         if self.batches.waiting and self.batches.drop_evaluated(loader) and self.is_between_steps():
             self._keep_only_waiting()
             self.recorder.prelude.restart()
 
     def _keep_only_waiting(self) -> None:
         waiting = [*self.batches.waiting, *list(self.batches.from_other_threads)]
-        self.budget.release_all(but_for=waiting)
+        self.budget.release_all(but_for=waiting, nor=self.batches.kept)
         self.recorder.tape.end_step(waiting)
 
     def forget_batches(self) -> None:

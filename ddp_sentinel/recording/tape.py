@@ -16,23 +16,28 @@ from ddp_sentinel.recording.graph import Batch, Call, Value
 
 MAX_CALLS = 20_000
 _MAX_LINEAGE = 64
+_MOVES_ROWS = frozenset(("index_select", "gather", "take_along_dim", "sort", "flip", "roll", "cat", "concat"))
+_KEEPS_ROWS = (slice, type(...), type(None))
 
 
 def outputs_of(result: Any) -> list[Tensor]:
-    return [result] if isinstance(result, Tensor) else tensors_of(result)
+    return [result] if type(result) is Tensor or isinstance(result, Tensor) else tensors_of(result)
 
 
 class Tape:
     def __init__(self, budget: Budget) -> None:
-        self._budget = budget
+        self.budget = budget
         self.device = torch.device("cpu")
         self.calls = 0
         """Since the last backward."""
         self.scalars: collections.deque[Tensor] = collections.deque(maxlen=4)
         """The latest scalars that need a gradient. If no backward follows, they tell whether the loss was finite."""
         self._values: dict[int, tuple[weakref.ref[Tensor], Value]] = {}
+        """Only copies of it are iterated, since another thread's update may end the step."""
         self._written: list[Value] = []
         """Each is in a cycle with the call that wrote it, which `end_step` breaks."""
+        self.hooks: weakref.WeakKeyDictionary[Value, list[weakref.ref[Any]]] = weakref.WeakKeyDictionary()
+        """The gradient hooks that the loop has registered. Each lives as long as its graph."""
 
     def find(self, tensor: Tensor) -> Value | None:
         entry = self._values.get(id(tensor))
@@ -44,7 +49,9 @@ class Tape:
 
     def _bind(self, tensor: Tensor, value: Value) -> Value:
         # A weak reference would stop torch from swapping a parameter.
-        reference: Any = (lambda: tensor) if isinstance(tensor, nn.Parameter) else weakref.ref(tensor)
+        reference: Any = (
+            (lambda: tensor) if type(tensor) is not Tensor and isinstance(tensor, nn.Parameter) else weakref.ref(tensor)
+        )
         self._values[id(tensor)] = reference, value
         return value
 
@@ -62,7 +69,7 @@ class Tape:
         if tensor.grad_fn is not None:  # An activation of unrecorded code would keep its whole graph.
             value.release()
         elif not isinstance(tensor, nn.Parameter):
-            self._budget.hold(value, tensor)
+            self.budget.hold(value, tensor)
         return value
 
     def add_batch(self, batch: Batch, tensors: list[Tensor]) -> None:
@@ -83,6 +90,14 @@ class Tape:
             value = self.find(tensor)
             if value is not None and not (value.batches or value.from_model or tensor.requires_grad):
                 del self._values[id(tensor)]
+
+    def live_results(self) -> list[tuple[Tensor, Value]]:
+        """The tensors that were computed from a model's output and are still alive, the latest first."""
+        known = (
+            (reference(), value) for reference, value in self._values.copy().values() if value.from_model and value.call
+        )
+        alive = [(tensor, value) for tensor, value in known if tensor is not None]
+        return sorted(alive, key=lambda pair: -pair[1].call.serial)  # type: ignore[union-attr]
 
     def touches_data(self, args: Any, kwargs: Any) -> bool:
         values = map(self.find, tensors_of((args, kwargs)))
@@ -121,13 +136,20 @@ class Tape:
             if root.written_by is None:
                 self._written.append(root)
                 if (original := root.held) is not None:
-                    fits = original.numel() * original.element_size() <= self._budget.limit / (
-                        1 if root.batches else 16
-                    )
+                    fits = original.numel() * original.element_size() <= self.budget.limit / (1 if root.batches else 16)
                     root.hold(original.detach().clone().requires_grad_(original.requires_grad) if fits else None)
                     root.kept_for = root.batches or call.batches
-                    self._budget.hold(root, root.held)
+                    self.budget.hold(root, root.held)
             root.written_by = call
+
+    def note_escape(self, func: Any, args: Any) -> None:
+        """`func` gives the user's code a way to the tensor that no torch call shows: a hook, or its memory."""
+        if (value := self.find(args[0])) is None or value.call is None:
+            return
+        if func is Tensor.register_hook and len(args) > 1:
+            self.hooks.setdefault(value, []).append(weakref.ref(args[1]))
+        elif value.root.call is not None and "empty" in getattr(value.root.call.function, "__name__", ""):
+            value.root.is_exposed = True
 
     def is_batch(self, tensor: Tensor) -> bool:
         value = self.find(tensor)
@@ -149,20 +171,29 @@ class Tape:
             if call.inputs and (aliases or (call.random is None and self._is_view_of(tensor, call))):
                 value.base = call.inputs[0].root
             if not tensor.dim() and tensor.requires_grad:
-                self.scalars.append(tensor.detach())
+                self.scalars.append(scalar := tensor.detach())
+                self._bind(scalar, value)
+
+    def rebind(self, call: Call, results: list[Any]) -> None:
+        """These tensors are the results of `call` from now on, though it may also have read them."""
+        for position, tensor in enumerate(results):
+            self._bind(tensor, Value(call, position, call.batches, call.from_model))
 
     def _is_view_of(self, tensor: Tensor, call: Call) -> bool:
         return tensor._base is not None and self.find(tensor._base) is call.inputs[0].root
 
     def end_step(self, waiting: list[Batch]) -> None:
-        """Forget the step. Batches that were fetched ahead stay; tensors of used ones only remember which."""
+        """Forget the step. Batches that were fetched ahead stay; tensors of used ones only remember which.
+
+        A later step takes such a tensor's rows for those of its batch, so one whose rows were moved is forgotten.
+        """
         kept = {}
-        for key, (reference, value) in self._values.items():
+        for key, (reference, value) in self._values.copy().items():
             if not value.batches or value.from_model or reference() is None:
                 continue
             if all(batch in waiting for batch in value.batches):
                 kept[key] = reference, value
-            elif len(value.batches) == 1 and (value.call is not None or value.position == 0):
+            elif len(value.batches) == 1 and (_keeps_rows(value.call) if value.call else value.position == 0):
                 kept[key] = reference, Value(None, -1, value.batches, False)
         self._values, self.calls = kept, 0
         self.scalars.clear()
@@ -175,11 +206,11 @@ class Tape:
 
     def forget_dead(self) -> None:
         if len(self._values) > 1024:
-            self._values = {key: entry for key, entry in self._values.items() if entry[0]() is not None}
+            self._values = {key: entry for key, entry in self._values.copy().items() if entry[0]() is not None}
 
     def forget_calls(self) -> None:
         """Unrecorded code is about to run, and may write into any result. Only the batches' own tensors stay known."""
-        entries = self._values.items()
+        entries = self._values.copy().items()
         self._values = {key: (ref, v) for key, (ref, v) in entries if v.batches and not (v.call or v.written_by)}
         self.calls = 0
 
@@ -191,6 +222,18 @@ def _joined_a_graph_unseen(tensor: Tensor, value: Value) -> bool:
     """The result of a custom autograd Function of which only the insides were recorded."""
     made_without_graph = value.call is not None and not value.call.grad_enabled
     return made_without_graph and value.root.written_by is None and tensor.grad_fn is not None
+
+
+def _keeps_rows(last: Call) -> bool:
+    calls = [last]
+    for call in calls:
+        name = getattr(call.function, "__name__", "")
+        index = call.args[1] if name == "__getitem__" else None
+        first = index[0] if type(index) is tuple and index else index
+        if name in _MOVES_ROWS or not isinstance(first, _KEEPS_ROWS) or len(calls) > _MAX_LINEAGE:
+            return False
+        calls += [value.call for value in call.inputs if value.call and value.batches and value.call not in calls]
+    return True
 
 
 def _inherit(call: Call, source: Value | Call) -> None:

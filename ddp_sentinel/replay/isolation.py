@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import nn
 
+from ddp_sentinel.compat import rng
 from ddp_sentinel.compat.patches import Patches
-from ddp_sentinel.compat.rng import RandomState
 from ddp_sentinel.compat.tensors import LOW_PRECISION
 from ddp_sentinel.probes.base import IsolatedModels, Probe, stand_in_for
 from ddp_sentinel.probes.choice import is_parallel
@@ -33,8 +33,7 @@ class Isolation:
         others = [item for item in program.shared_objects() if id(item) not in self._watched]
         modules = [item for item in others if isinstance(item, nn.Module) and not is_parallel(item)]
         unwatched, models = [Probe(module) for module in modules], IsolatedModels()
-        for probe in (*self._probes, *unwatched):
-            self.checksums.watch(probe.model, functools.partial(state_of, probe))
+        self.watch_models(*unwatched)
         self.checksums.watch(program, functools.partial(_outside_tensors, program))
         with contextlib.ExitStack() as stack:
             patches = stack.enter_context(Patches())
@@ -52,12 +51,14 @@ class Isolation:
                 stack.enter_context(probe.isolated(IsolatedModels(models.stand_ins), fp32=fp32))
             yield models
 
+    def watch_models(self, *unwatched: Probe) -> None:
+        for probe in (*self._probes, *unwatched):
+            self.checksums.watch(probe.model, functools.partial(state_of, probe))
+
     def _keep_python_state(self, probes: list[Probe], others: list[Any], patches: Patches) -> None:
-        for device in {probe.device for probe in self._probes}:
-            patches.on_undo(functools.partial(RandomState.capture(device).restore, device))
+        rng.keep_all(patches)
         owners = [module for probe in probes for module in probe.users_modules()]
-        for owner in owners + [item for item in others if not isinstance(item, nn.Module)]:
-            attributes.keep(owner, patches)
+        attributes.keep(owners + [item for item in others if not isinstance(item, nn.Module)], patches)
 
     def _swap_buffers(self, probe: Probe, models: IsolatedModels, patches: Patches, fp32: bool) -> None:
         for slot, original, before in probe.buffers.saved():

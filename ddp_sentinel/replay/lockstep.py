@@ -39,7 +39,7 @@ class Lockstep:
         self.deadline = time.monotonic() + seconds
         self.ended = self.round_failed = False
         self.out_of_step = False
-        self.saw_collectives = False
+        self.saw_collectives = self.saw_users_collective = False
 
     def check_time(self) -> None:
         if time.monotonic() > self.deadline:

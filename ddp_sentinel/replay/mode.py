@@ -1,11 +1,15 @@
 """The dispatch mode under which every replay runs."""
 
+import math
 from typing import Any
 
+import torch
+from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ddp_sentinel.compat import ops
-from ddp_sentinel.compat.tensors import is_wrapper
+from ddp_sentinel.compat.tensors import holds_data, is_wrapper
+from ddp_sentinel.probes.choice import is_called_by_wrapper
 from ddp_sentinel.replay.lockstep import Lockstep
 from ddp_sentinel.replay.memory import HostMemoryGuard
 from ddp_sentinel.replay.writes import WriteBarrier
@@ -16,8 +20,9 @@ class ReplayMode(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, lockstep: Lockstep, barrier: WriteBarrier, memory: HostMemoryGuard) -> None:
+    def __init__(self, lockstep: Lockstep, barrier: WriteBarrier, memory: HostMemoryGuard, poisoned: bool) -> None:
         super().__init__()
+        self._fill = math.nan if poisoned else 0.0
         self._lockstep, self._barrier, self._memory = lockstep, barrier, memory
 
     @classmethod
@@ -32,10 +37,20 @@ class ReplayMode(TorchDispatchMode):
         if not hasattr(func, "_schema"):
             return func(*args, **kwargs)
         op = ops.traits(func)
+        if not (op.computes or op.allocates or op.collective or op.random):
+            return func(*args, **kwargs)
         self._memory.note_allocated(self._barrier.before(op, args, kwargs))
         if op.collective:
             self._lockstep.before_collective(func, args)
+            self._lockstep.saw_users_collective |= not is_called_by_wrapper()
         result = func(*args, **kwargs)
+        # Freed memory still holds the NaNs of the step, which would pass for a kernel's own.
+        if op.blank and _can_be_filled(result) and not is_called_by_wrapper():
+            result.fill_(self._fill)
         if op.allocates and not op.collective:
             self._memory.note_allocated(self._barrier.note_own(result))
         return result
+
+
+def _can_be_filled(tensor: Tensor) -> bool:
+    return holds_data(tensor) and tensor.is_floating_point() and tensor.layout is torch.strided and not tensor.is_nested

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils import checkpoint
 
-from ddp_sentinel.compat import frames
+from ddp_sentinel.compat import frames, ops
 from ddp_sentinel.compat.autograd import next_node_number
 from ddp_sentinel.compat.frames import is_users
 from ddp_sentinel.replay import operands
@@ -47,16 +47,35 @@ class Places:
             place.arguments = [
                 weakref.ref(arg) if isinstance(arg, Tensor) and arg.numel() > _SMALL else arg for arg in args
             ]
-        return place if place.op == str(func) else None
+        return place if place.op == ops.traits(func).name else None
 
     def forget_arguments(self) -> None:
         for place in self._forward_ops.values():
             place.arguments = None
 
+    def of_kernel(self, func: Any) -> Place:
+        """`func` allocates what a hidden kernel may fill. That is the call of the Function or function around it."""
+        place = self.of(func, in_function_too=False)
+        callers = [frame for frame in _frames() if is_users(frame.f_code.co_filename)]
+        if place.forward is not None:
+            place.op, place.site = place.forward.op, None
+        elif place.op == str(func):
+            place.op = "a kernel"
+            if callers and callers[0].f_code.co_name != "forward":
+                place.op, place.site = callers[0].f_code.co_name, self._observer.site
+                place.site = next(((f.f_code.co_filename, f.f_lineno) for f in callers[1:]), place.site)
+        return place
+
+    def of_function(self, function: Any) -> Place:
+        """For a hidden kernel that wrote in place. Only the autograd Function that returned the tensor may be known."""
+        if (code := getattr(getattr(function, "forward", None), "__code__", None)) is None:
+            return Place("a kernel", None, None, self.order, _in_backward())
+        return Place(function.__name__, (code.co_filename, code.co_firstlineno + 1), None, self.order)
+
     def of(self, func: Any, *, in_function_too: bool = True) -> Place:
         """Without `in_function_too`, an op inside a custom autograd Function stands for that Function."""
         site = module = None
-        op = str(func)
+        op = ops.traits(func).name
         for frame in _frames():
             code = frame.f_code
             if not in_function_too and "cls" in code.co_varnames and _is_function_apply(frame):

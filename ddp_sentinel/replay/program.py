@@ -20,13 +20,19 @@ _NOT_RECORDED = "the loss was made by code that is not recorded, such as a compi
 
 
 class Program:
+    sent_from: Any = None
+    """The device of the rank that recorded it, if it came from there."""
+
     def __init__(self, backward: BackwardRoots) -> None:
         self.roots: list[Value] = [value for value in backward.values if value is not None and value.call]
         if not self.roots or len(self.roots) < len(backward.values):
             raise CannotReplay(_NOT_RECORDED)
         self.seeds = backward.seeds
+        """One for each root. With none, the step ended before backward, and only its forward is replayed."""
+        self.made_seeds = {at: value for at, value in enumerate(backward.seed_values) if value and value.call}
+        """Those that an earlier backward of the step made, as under a chunked loss."""
         self.scale = 1.0 if backward.scale is None else backward.scale.item()
-        self.calls = _ancestors(self.roots)
+        self.calls = _ancestors([*self.roots, *self.made_seeds.values()])
         inputs = (value for call in self.calls for value in call.inputs if value.call is None)
         self.outside: list[Value] = list(dict.fromkeys(inputs))
         self.fields: list[Value] = []
@@ -34,8 +40,11 @@ class Program:
         self.compiled = any(call.runs_compiled_code for call in self.calls)
         self._alive = [value.held for value in self.outside]  # Some are only weakly held.
         if any(tensor is None for tensor in self._alive):
-            lost = "was made by code that is not recorded, belongs to an earlier step, or did not fit max_held_mib"
-            raise CannotReplay(f"a tensor that the step used is gone: it {lost}")
+            raise CannotReplay(
+                "a tensor that the step used is gone: it was made by code that is not recorded, left the model through "
+                "a hook or a list, belongs to an earlier step, or did not fit max_held_mib"
+            )
+        self._modules = [call.function.module() for call in self.calls if isinstance(call.function, ModuleCall)]
         self.is_partial = any(value.held.grad_fn is not None for value in self.outside)  # type: ignore[union-attr]
         """Code that is not recorded built a part of the graph, which a replay takes as a constant."""
         if self.is_partial and not any(call.from_model for call in self.calls):
@@ -57,7 +66,13 @@ class Program:
         for value in self.outside:
             if value.is_stale() and not is_state(value.held):  # type: ignore[arg-type]
                 return "a tensor that the step used has been changed since"
+        if self.fills_memory_unseen():
+            return "the loop hands a tensor's memory to code that is not recorded"
         return None if self.fields else "no batch is known to feed the step"
+
+    def fills_memory_unseen(self) -> bool:
+        """Whether the loop itself runs a kernel outside the dispatcher, which no replay runs again."""
+        return any(value.root.is_exposed for call in self.calls for value in call.inputs)
 
     def run(
         self,
@@ -67,13 +82,18 @@ class Program:
         observer: Any,
         *,
         compiled: bool,
-    ) -> list[Tensor]:
-        """Run the forward part. `stand_ins` maps the id of each of the model's tensors to what takes its place."""
+        hooks: Mapping[Value, list[Any]],
+    ) -> tuple[list[Tensor], list[Tensor | None]]:
+        """Run the forward part, and return the roots and the seeds of its backward.
+
+        `stand_ins` maps the id of each of the model's tensors to what takes its place. The seeds are those of a loss
+        scale of 1, so that what fails is no mere overflow of the scaler's.
+        """
         outside = {value: _prepare(value, stand_ins, replacements) for value in self.outside}
         observer.starts(outside)
         results: dict[Call, list[Tensor]] = {}
         last_use = {value.call: call for call in self.calls for value in call.inputs}
-        last_use.update({root.call: None for root in self.roots})  # type: ignore[misc]
+        last_use.update({root.call: None for root in (*self.roots, *self.made_seeds.values())})  # type: ignore[misc]
 
         def tensor_of(value: Value) -> Tensor:
             return outside[value] if value.call is None else results[value.call][value.position]
@@ -86,10 +106,16 @@ class Program:
                 if is_collective_call(function):
                     kwargs["async_op"] = False  # the wait for it was not recorded
                 results[call] = outputs_of(run_call(function, decode(call.args, tensor_of), kwargs))
+            for value in (value for value in hooks if value.call is call):
+                for hook in hooks[value]:
+                    tensor_of(value).register_hook(hook)
             for value in call.inputs:  # let go of activations as the user's own code did
                 if last_use[value.call] is call and value.call in results:
                     del results[value.call]
-        return [tensor_of(root) for root in self.roots]
+        seeds = [seed if seed is None or self.scale == 1 else seed / self.scale for seed in self.seeds]
+        for at, value in self.made_seeds.items():
+            seeds[at] = tensor_of(value)
+        return [tensor_of(root) for root in self.roots], seeds
 
 
 def run_call(function: Any, args: Any, kwargs: Any) -> Any:

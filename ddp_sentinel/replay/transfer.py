@@ -8,7 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
+from ddp_sentinel.compat.tensors import is_wrapper
 from ddp_sentinel.probes.base import Probe
 from ddp_sentinel.recording.graph import Batch, Call
 from ddp_sentinel.replay.program import Program
@@ -29,8 +31,10 @@ def own_objects(probes: list[Probe]) -> dict[Any, Any]:
 def pack(program: Program, objects: Mapping[Any, Any]) -> bytes:
     """Empty if it cannot be sent."""
     stream, names = io.BytesIO(), {id(item): name for name, item in objects.items()}
+    gpus = (item.device for item in objects.values() if isinstance(item, Tensor) and item.is_cuda)
     try:
-        _Packer(stream, program, names).dump((program.calls, program))  # the calls first, to keep recursion flat
+        # The calls come first, to keep recursion flat.
+        _Packer(stream, program, names).dump((program.calls, program, str(next(gpus, "")) or None))
     except Exception:
         return b""
     return stream.getvalue()
@@ -38,11 +42,37 @@ def pack(program: Program, objects: Mapping[Any, Any]) -> bytes:
 
 def unpack(data: bytes, objects: Mapping[Any, Any], device: torch.device) -> Program:
     """Only for bytes from a rank of the same job, which runs the same code."""
-    calls, program = _Unpacker(io.BytesIO(data), objects, device).load()
+    calls, program, gpu = _Unpacker(io.BytesIO(data), objects, device).load()
+    if gpu is not None:
+        program.sent_from = theirs = torch.device(gpu)
+        for call in calls:  # `torch.tensor` places its result before any dispatch mode is asked.
+            named = (call.kwargs or {}).get("device")
+            if type(named) in (int, str) and named in (theirs.index, gpu):
+                call.kwargs["device"] = device.index if type(named) is int else str(device)
     for value in (value.root for call in calls for value in call.inputs):
         if value.written_by is not None:  # Only the fact is needed now, and the real call would close a cycle.
             value.written_by = Call(None, None, None)
     return program
+
+
+class OnOwnGpu(TorchDispatchMode):
+    """A sent step may name its rank's GPU by a number or a string, which only an op shows to be a device."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, theirs: torch.device, own: torch.device) -> None:
+        super().__init__()
+        self._theirs, self._own = theirs, own
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(map(is_wrapper, types)):
+            return NotImplemented
+        kwargs = kwargs or {}
+        return func(*args, **(kwargs | {"device": self._own} if kwargs.get("device") == self._theirs else kwargs))
 
 
 class _Packer(pickle.Pickler):

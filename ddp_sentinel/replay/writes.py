@@ -29,12 +29,15 @@ class WriteBarrier:
         """The bytes of each storage that the running replay has made."""
         self._backups: dict[Any, _Backup] = {}
         self._generators: dict[int, tuple[torch.Generator, Tensor]] = {}
+        self.saw_generator = False
+        """An op drew from a generator of the user's own, whose state at the time of the step is not known."""
 
     def before(self, op: OpTraits, args: Any, kwargs: dict[str, Any]) -> int:
         """Return the bytes that were copied."""
         copied = 0
         for generator in instances_in([args, kwargs], torch.Generator) if op.random else ():
             self._generators.setdefault(generator._cdata, (generator, generator.get_state()))
+            self.saw_generator = True
         for tensor in filter(_is_dense, instances_in(op.targets(args, kwargs))) if op.computes else ():
             storage = tensor.untyped_storage()
             key = StorageWeakRef(storage), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype

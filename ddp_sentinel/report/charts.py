@@ -1,18 +1,19 @@
 """The report's charts, as SVG on one step axis. The heat map is a PNG, which stays small however many cells it has."""
 
 import base64
+import bisect
 import math
 import struct
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from ddp_sentinel.incident import Incident
 from ddp_sentinel.report.markup import escape, number
 from ddp_sentinel.report.timeline import Timeline
 
 WIDTH, LEFT, PLOT, TOP, BOTTOM = 1080, 64, 1000, 12, 24
-OUTLIER_FACTOR = 100
-_SHADES = 64
+OUTLIER_FACTOR, _HIGHEST_OVER_MEDIAN = 100, 10_000
+_SHADES, _NOTES_IN_LEGEND = 64, 6
 _MISSING, _OUTLIER, _NON_FINITE = _SHADES, _SHADES + 1, _SHADES + 2
 _PALE, _DEEP = (222, 235, 247), (23, 78, 140)  # The same colours as in page.css, which draws the legend.
 _PALETTE = bytes(
@@ -52,10 +53,13 @@ def heat_map(timeline: Timeline, marks: Marks) -> str:
     return _figure("norms", f"Gradient norm before the reduce{pooled}", legend, timeline, marks, height, body)
 
 
-def curve(name: str, title: str, values: list[float | None], timeline: Timeline, marks: Marks, height: int) -> str:
+def _value_axis(
+    name: str, values: Iterable[float | None], height: int
+) -> tuple[Callable[[float], float], list[str], str]:
+    """A value's height, the grid, and what the title must add."""
     finite = [value for value in values if value is not None and math.isfinite(value)] or [0.0]
     low, high = min(finite), max(finite)
-    logarithmic = low > 0 and (high > 100 * low or name == "scale")
+    logarithmic = low > 0 and (high > 100 * low or name in ("scale", "weights"))
     warp: Callable[[float], float] = math.log if logarithmic else lambda value: value / 2  # Halving avoids overflow.
 
     def y(value: float) -> float:
@@ -66,6 +70,44 @@ def curve(name: str, title: str, values: list[float | None], timeline: Timeline,
     body = []
     for level in dict.fromkeys((low, high) if name == "scale" or low == high else (low, middle, high)):
         body += [f'<path class="grid" d="M{LEFT} {y(level):.1f}h{PLOT}"/>', _tick(y(level), number(level, name))]
+    return y, body, ", log scale" if logarithmic else ""
+
+
+def curves(
+    name: str,
+    title: str,
+    lines: Mapping[str, list[float | None]],
+    timeline: Timeline,
+    marks: Marks,
+    height: int,
+    notes: Mapping[int, str],
+) -> str:
+    """Finite values, joined across the columns that have none. The first line stands out; `notes` are by step."""
+    known = sorted(value for values in lines.values() for value in values if value is not None)
+    # The last steps of an explosion would flatten the turn that led to it.
+    ceiling = abs(known[(len(known) - 1) // 2]) * _HIGHEST_OVER_MEDIAN or math.inf
+    y, body, suffix = _value_axis(name, (min(value, ceiling) for value in known), height)
+    suffix += f", cut off at {number(ceiling)}" if known[-1] > ceiling else ""
+    for number_from_last, (label, values) in enumerate(reversed(list(lines.items())), 1):
+        points = [
+            f"{_x(timeline, column):.1f} {y(min(value, ceiling)):.1f}"
+            for column, value in enumerate(values)
+            if value is not None
+        ]
+        kind = "line" if number_from_last == len(lines) else "line other"
+        body.append(f'<path class="{kind}" d="M{"L".join(points)}h0"><title>{escape(label)}</title></path>')
+    body += [f'<path class="gap" d="M{_x(timeline, timeline.column_of[step]):.1f} {TOP}v{height}"/>' for step in notes]
+    if first := next(iter(lines)):
+        others = f"<span><i class='other'></i> {len(lines) - 1} more</span>" * (len(lines) > 1)
+        legend = f"<span><i class='first'></i> {escape(first)}</span>{others}"
+    else:
+        told = sorted(notes.items())[-_NOTES_IN_LEGEND:] if name == "loss" else ()
+        legend = "".join(f"<span>step {step}: {escape(note)}</span>" for step, note in told)
+    return _figure(name, title + suffix, legend, timeline, marks, height, body)
+
+
+def curve(name: str, title: str, values: list[float | None], timeline: Timeline, marks: Marks, height: int) -> str:
+    y, body, suffix = _value_axis(name, values, height)
     path, joined, gaps = [], False, set(timeline.gaps)
     for column, value in enumerate(values):
         x = _x(timeline, column)
@@ -77,7 +119,7 @@ def curve(name: str, title: str, values: list[float | None], timeline: Timeline,
     body.append(f'<path class="line" d="{"".join(path)}"/>')
     steps = dict.fromkeys(timeline.column_of[incident.step] for _, incident in marks)
     body += [f'<path class="event" d="M{_x(timeline, column):.1f} {TOP}v{height}"/>' for column in steps]
-    return _figure(name, title + (", log scale" if logarithmic else ""), "", timeline, marks, height, body)
+    return _figure(name, title + suffix, "", timeline, marks, height, body)
 
 
 def _figure(name: str, title: str, legend: str, timeline: Timeline, marks: Marks, height: int, body: list[str]) -> str:
@@ -89,16 +131,30 @@ def _figure(name: str, title: str, legend: str, timeline: Timeline, marks: Marks
         f'<path class="marker {_tone(incident)}" d="M{_x(timeline, column):.1f} {TOP - 1}l-5-10h10z"/></a>'
         for column, (anchor, incident) in markers.items()
     ]
+    undone = [] if name == "norms" else _undone(timeline, marks, height)  # A tint would falsify the heat map.
+    legend += '<span><i class="undone"></i> undone by a rollback</span>' * bool(undone and name == "loss")
     area = f'<rect class="area" data-series="{name}" x="{LEFT}" y="{TOP}" width="{PLOT}" height="{height}"/>'
-    drawing = "".join([*body, *gaps, _step_axis(timeline, TOP + height + 16), area, *flags])
+    drawing = "".join([*undone, *body, *gaps, _step_axis(timeline, TOP + height + 16), area, *flags])
     return (
         f'<figure class="{name}"><figcaption><b>{title}</b>{legend}</figcaption>'
         f'<svg viewBox="0 0 {WIDTH} {TOP + height + BOTTOM}" role="img" aria-label="{title}">{drawing}</svg></figure>'
     )
 
 
+def _undone(timeline: Timeline, marks: Marks, height: int) -> list[str]:
+    """A band from the step that each rollback went back to, up to its own."""
+    spans, ends = set(), [last for _, last in timeline.columns]
+    for _, incident in marks:
+        if incident.restored_step is not None and incident.restored_step < incident.step:
+            spans.add((bisect.bisect_left(ends, incident.restored_step), timeline.column_of[incident.step]))
+    edges = [(_x(timeline, first), _x(timeline, last)) for first, last in sorted(spans)]
+    return [f'<rect class="undone" x="{a:.1f}" y="{TOP}" width="{b - a:.1f}" height="{height}"/>' for a, b in edges]
+
+
 def _tone(incident: Incident) -> str:
-    return incident.action if incident.action in ("skipped", "halted") else "observed"
+    if incident.action in ("skipped", "dropped", "rolled_back"):
+        return "skipped"
+    return "halted" if incident.action == "halted" else "observed"
 
 
 def _step_axis(timeline: Timeline, y: int) -> str:

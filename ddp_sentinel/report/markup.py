@@ -21,7 +21,7 @@ def number(value: float, series: str = "") -> str:
 
 
 def badge(text: str) -> str:
-    return f'<span class="badge" data-word="{escape(text)}">{escape(text)}</span>'
+    return f'<span class="badge" data-word="{escape(text)}">{escape(text).replace("_", " ")}</span>'
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[str]], kind: str = "") -> str:

@@ -1,5 +1,6 @@
 """An incident as text: one line, and the block that the job prints."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,6 +26,7 @@ _FAULT_BY_KIND = {
     "overflow": "gradient norm overflows fp32",
     "spike": "gradient spike",
     "desync": "backward pass left out",
+    "drift": "replicated weights differ",
 }
 
 
@@ -57,8 +59,11 @@ def fault(incident: Incident) -> str:
     elif incident.kind == "non_finite":
         stages = {culprit.stage for culprit in culprits} - {None}
         what = _FAULT_BY_STAGE.get(str(stages.pop()) if len(stages) == 1 else "", "non-finite value")
+        if what == _FAULT_BY_STAGE["loss"] and all(c.loss is not None and math.isfinite(c.loss) for c in culprits):
+            what = "non-finite gradient from a finite loss"
     else:
         what = _FAULT_BY_KIND.get(incident.kind, incident.kind)
+        what = "loss spike" if incident.kind == "spike" and incident.history.get("spike_in") == "loss" else what
     if incident.world_size == 1 and all(culprit.rank == 0 for culprit in culprits):
         return what + (wording.machine(culprits[0]) if culprits else "")
     if not culprits:
@@ -72,8 +77,11 @@ def fault(incident: Incident) -> str:
     return f"{what} on {wording.ranks(culprit.rank for culprit in culprits)}{host}"
 
 
-def block(incident: Incident, folder: Path | None, *, full: bool = False) -> str:
-    """The printable lines that tell of an incident, at most about 60. `full` is for `ddp-sentinel show`."""
+def block(incident: Incident, folder: Path | None, *, full: bool = False, seen: str = "") -> str:
+    """The printable lines that tell of an incident, at most about 60. `full` is for `ddp-sentinel show`.
+
+    `seen` says how often its fault has come.
+    """
     limits = _ON_REQUEST if full else _IN_JOB
     lines = [console.PREFIX + _safe(incident.summary or summary(incident), 2 * limits.width)]
     shown = sorted(incident.culprits, key=_lacks_details)[: limits.culprits]
@@ -85,12 +93,16 @@ def block(incident: Incident, folder: Path | None, *, full: bool = False) -> str
         first_with: dict[tuple[Row, ...], int] = {}
         for culprit in shown:
             cause = tuple(_cause_rows(incident, culprit, limits, full))
+            own: tuple[Row, ...] = ()
+            if culprit.verdict == "divergence":  # The ranks' norms differ, and would have the verdict told again.
+                own, cause = tuple(r for r in cause if r[0] == "norm"), tuple(r for r in cause if r[0] != "norm")
             if first_with.setdefault(cause, culprit.rank) != culprit.rank and len(cause) > 1:
-                cause = (("verdict", f"{culprit.verdict}: the same cause as on rank {first_with[cause]}"),)
-            stage = f", stage {culprit.stage}" if culprit.stage else ""
+                same = f"the same cause as on rank {first_with[cause]}"
+                cause = (("cause", same),) if incident.kind == "drift" else (("verdict", f"{culprit.verdict}: {same}"),)
+            stage = f", stage {culprit.stage}" if culprit.stage and culprit.pipeline_stage is None else ""
             lines.append("  " + _safe(f"rank {culprit.rank}{wording.machine(culprit)}{stage}", limits.width))
-            lines += _lay_out([*_data_rows(culprit, limits, full), *cause], 4, limits)
-    lines += _lay_out(_closing_rows(incident, shown, full), 2, limits)
+            lines += _lay_out([*_data_rows(culprit, limits, full), *own, *cause], 4, limits)
+    lines += _lay_out([*_labelled("seen", [seen]), *_closing_rows(incident, shown, full)], 2, limits)
     if folder is not None:  # The path is never clipped, since users copy it.
         lines.append(f"  details  {console.printable(folder)}/")
     return "\n".join(lines)
@@ -100,10 +112,14 @@ def _outcome(incident: Incident) -> str:
     world = incident.world_size
     everywhere = "" if world == 1 else " on both ranks" if world == 2 else f" on all {world:,} ranks"
     if incident.action == "skipped":
-        return f"step {incident.step} skipped{everywhere}"
+        return f"{wording.step(incident)} skipped{everywhere}"
+    if incident.action == "dropped":
+        return f"{wording.step(incident)} updated without {wording.dropped(incident)}"
+    if incident.action == "rolled_back":
+        return f"{wording.step(incident)} rolled back to step {incident.restored_step}{everywhere}"
     if incident.action == "halted":
-        return f"training halted at step {incident.step}"
-    return f"step {incident.step} {incident.action}, nothing changed"
+        return f"training halted at {wording.step(incident)}"
+    return f"{wording.step(incident)} {incident.action}, nothing changed"
 
 
 def _lacks_details(culprit: Culprit) -> bool:
@@ -131,28 +147,35 @@ def _data_rows(culprit: Culprit, limits: _Limits, full: bool) -> Iterator[Row]:
 
 
 def _cause_rows(incident: Incident, culprit: Culprit, limits: _Limits, full: bool) -> Iterator[Row]:
+    if culprit.pipeline_stage is not None:
+        yield "pipeline", f"stage {culprit.pipeline_stage}, micro-batch {culprit.micro_batch}, {culprit.stage}"
     if culprit.origin:
         yield from _labelled("origin", _origin_lines(culprit.origin))
     if full and len(culprit.chain) > 1:
         yield from _labelled("chain", [_link_line(link) for link in culprit.chain[: limits.samples]])
-    in_weights = culprit.stage in ("state", "optimizer")
+    in_weights = wording.is_in_weights(incident, culprit)
     explained = culprit.origin or (culprit.stage == "input" and culprit.samples)
     if culprit.parameters and (full or in_weights or not explained):
         yield "weights" if in_weights else "grads", console.some(culprit.parameters, limits.names)
     if culprit.buffers:
         yield "buffers", console.some(culprit.buffers, limits.names)
-    if culprit.gradient_norm is not None and (full or incident.kind in ("spike", "overflow")):
+    wants_norm = incident.kind in ("spike", "overflow") or (full and incident.kind != "drift")
+    if culprit.gradient_norm is not None and wants_norm:
         yield "norm", f"{culprit.gradient_norm:.4g} before the reduce"
     if culprit.compiled_only:
         yield "compile", "only the compiled model fails: the same step is clean when run eagerly"
     reason = culprit.reason or wording.VERDICT_MEANINGS.get(culprit.verdict)
-    yield "verdict", f"{culprit.verdict}: {reason}" if reason else culprit.verdict
+    if incident.kind == "drift":
+        yield "cause", reason or ""
+    else:
+        yield "verdict", f"{culprit.verdict}: {reason}" if reason else culprit.verdict
     if culprit.advice:
         yield "next", culprit.advice
 
 
 def _sample_lines(culprit: Culprit, limits: _Limits) -> list[str]:
-    lines = [_sample_line(sample, culprit.micro_batch) for sample in culprit.samples[: limits.samples]]
+    micro_batch = culprit.micro_batch if culprit.pipeline_stage is None else None  # Its rows are the whole batch's.
+    lines = [_sample_line(sample, micro_batch) for sample in culprit.samples[: limits.samples]]
     if len(culprit.samples) > limits.samples:
         lines.append(f"and {len(culprit.samples) - limits.samples:,} more")
     if any(sample.together for sample in culprit.samples):
@@ -165,7 +188,10 @@ def _sample_line(sample: Sample, micro_batch: int | None) -> str:
     position += [f"micro-batch {micro_batch}"] * (micro_batch is not None)
     name, where = wording.sample(sample), " of ".join(position)
     text = f"{name} ({where})" if name and where else name or where or "an unnamed sample"
-    return f"{text}, bad in {console.some(sample.fields, 3)}" if sample.fields else text
+    text += f", bad in {console.some(sample.fields, 3)}" if sample.fields else ""
+    if positions := wording.token_positions(sample):
+        text += f", at {'position' if positions.isdigit() else 'positions'} {positions}"
+    return text
 
 
 def _batch_lines(culprit: Culprit, limits: _Limits) -> list[str]:
@@ -209,6 +235,10 @@ def _closing_rows(incident: Incident, shown: list[Culprit], full: bool) -> Itera
         yield "also", wording.ranks(others)
     if full and incident.victims:
         yield "victims", f"{wording.ranks(incident.victims)} only received the bad value"
+    if incident.skip_reason:
+        yield "no drop", incident.skip_reason
+    if incident.restored_step is not None:
+        yield "rollback", wording.rollback(incident)
     if incident.halt_reason:
         yield "halt", incident.halt_reason
     saved = [culprit.rank for culprit in incident.culprits if culprit.capsule]

@@ -10,9 +10,10 @@ from ddp_sentinel.incident import Culprit, Incident, Origin, Sample
 
 VERDICT_MEANINGS = {
     "state": "the model was already bad before this step",
+    "divergence": "the model has run away, and ordinary samples tip it over",
     "unreproducible": "the same step is clean when repeated on the same rank",
     "device": "it repeats on this rank, and the same batch is clean on a healthy one",
-    "kernel": "the same op on the same operands is clean on the CPU in fp64",
+    "kernel": "the same op on the same operands is clean with another layout, backend or device",
     "precision": "the same step is clean in fp32",
     "data": "the same step is clean without the listed samples",
     "numerics": "it repeats, and neither other data nor fp32 cures it",
@@ -32,6 +33,43 @@ def ranks(numbers: Iterable[int], max_ranges: int = 6) -> str:
     if len(spans) > max_ranges:
         return f"{len(ordered):,} ranks ({text}, ...)"
     return f"rank {text}" if len(ordered) == 1 else f"ranks {text}"
+
+
+def step(incident: Incident) -> str:
+    """Such as "step 12", or after a resume "step 12 (the job's 5012)"."""
+    return f"step {incident.step}" + ("" if incident.job_step is None else f" (the job's {incident.job_step})")
+
+
+def steps(first: Incident, last: Incident) -> str:
+    """Such as "12-19", or "12-19 (job: 5012-5019)", for a table."""
+
+    def span(start: int | None, end: int | None) -> str:
+        return str(start) if end in (start, None) else f"{start}-{end}"
+
+    ours = span(first.step, last.step)
+    return ours if first.job_step is None else f"{ours} (job: {span(first.job_step, last.job_step)})"
+
+
+def dropped(incident: Incident) -> str:
+    """Such as "1 of 8 micro-batches"."""
+    return f"{incident.dropped.get('micro_batches', 0):,} of {incident.dropped.get('of', 0):,} micro-batches"
+
+
+def rollback(incident: Incident) -> str:
+    return (
+        f"weights, buffers and optimizer state are as before the update of step {incident.restored_step}; "
+        "the schedule and the data go on"
+    )
+
+
+def verdicts(incident: Incident) -> list[str]:
+    """Those of the first culprits, each once. A drift is not diagnosed, so it has a cause and no verdict."""
+    return [] if incident.kind == "drift" else list(dict.fromkeys(culprit.verdict for culprit in incident.culprits[:8]))
+
+
+def is_in_weights(incident: Incident, culprit: Culprit) -> bool:
+    """Whether its `parameters` name weights, and not gradients."""
+    return culprit.stage in ("state", "optimizer") or incident.kind == "drift"
 
 
 def machine(culprit: Culprit) -> str:
@@ -54,9 +92,16 @@ def sample(item: Sample) -> str:
     if not parts and item.position is not None:
         parts.append(f"item {item.position} of " + ("the stream" if item.worker is None else f"worker {item.worker}"))
     tags = [
-        f"{name}={_tag_text(value)}" for name, value in item.tags.items() if (name, value) != ("source", item.source)
+        f"{name}={_tag_text(value)}"
+        for name, value in item.tags.items()
+        if (name, value) != ("source", item.source) and not name.startswith("arrow_")
     ]
     return ", ".join([*parts, some(tags, 4)] if tags else parts)
+
+
+def token_positions(item: Sample) -> str:
+    """Such as "3, 17-20"; empty if none are known."""
+    return some([str(first) if first == last else f"{first}-{last}" for first, last in item.token_positions], 6)
 
 
 def _tag_text(value: Any) -> str:
@@ -85,11 +130,16 @@ def moment(seconds: float) -> str:
 
 
 def cause(incident: Incident) -> str:
-    """The first culprit's line and sample, or its bad weight, for a table."""
+    """The first culprit's line and sample, its bad weight, or why it drifted, for a table."""
     for culprit in incident.culprits[:1]:
+        if incident.kind == "drift":
+            # The reason goes on to say what follows from it, which a table has no room for.
+            reason = (culprit.reason or "").partition(", so ")[0]
+            reason = "no cause shows" if reason.startswith("no cause shows") else reason
+            return "; ".join(filter(None, (some(culprit.parameters, 1), reason)))
         parts = [place(culprit.origin)] if culprit.origin else []
         parts += [some([sample(item) or f"row {item.row}" for item in culprit.samples], 1)]
-        if culprit.stage in ("state", "optimizer"):
+        if is_in_weights(incident, culprit):
             parts.append(some(culprit.parameters + culprit.buffers, 1))
         return "; ".join(filter(None, parts))
     return ""

@@ -11,9 +11,9 @@ spec:
   backoffLimit: 6
   podFailurePolicy:
     rules:
-      # A halt that a restart would only repeat.
+      # A halt that a restart would only repeat: a bad step (65), or `strict` (78).
       - action: FailJob
-        onExitCodes: {containerName: trainer, operator: In, values: [65]}
+        onExitCodes: {containerName: trainer, operator: In, values: [65, 78]}
       # A halt that accuses a machine.
       - action: Count
         onExitCodes: {containerName: trainer, operator: In, values: [75]}

@@ -31,6 +31,11 @@ def rate_by_rank(counter: str) -> str:
     return f"sum by (rank) (rate({of_ranks(counter)}[{RATE}]))"
 
 
+def job_count(counter: str) -> str:
+    """For what every rank counts alike."""
+    return f"round(max(sum by (rank) ({gained(of_job(counter), RANGE)})))"
+
+
 def status_row() -> list[Json]:
     live = f"(max({of_job('halted')}) + 1)"
     gone = f"(2 * max(max_over_time({of_job('halted')}[{RANGE}])))"
@@ -42,14 +47,22 @@ def status_row() -> list[Json]:
             colours={0: "text", 1: "green", 2: "red"},
             words=("Ended", "Running", "Halted"),
         ),
+        stat(
+            "Watched",
+            "Whether a backward pass has reached a watched model. It is No while the job starts.",
+            f"max({last(of_job('watched'))})",
+            colours={0: "orange", 1: "green"},
+            words=("No", "Yes"),
+        ),
         stat("Step", "Steps that were due, skipped ones included.", f"max({last(of_job('steps_total'))})", "none"),
         stat("Incidents", "In this time range.", incidents(), colours={1: "orange"}),
         stat(
             "Skipped steps",
             "By the sentinel or by GradScaler, in this time range.",
-            f"round(max(sum by (rank) ({gained(of_job('skipped_steps_total'), RANGE)})))",
+            job_count("skipped_steps_total"),
             colours={1: "orange"},
         ),
+        stat("Rollbacks", "In this time range.", job_count("rollbacks_total"), colours={1: "orange"}),
         stat(
             "Steps since an update",
             "Skipped steps in a row.",
@@ -76,12 +89,68 @@ def training_row() -> list[Json]:
             log=10,
         ),
         graph(
+            "Diverging",
+            "The share of ranks that find the run to have run away, until it recovers.",
+            {"ranks": f"avg({of_ranks('diverging')})"},
+            unit="percentunit",
+        ),
+        graph(
             "Steps a second",
             "All steps, and the skipped ones among them.",
             {
                 "steps": f"max({rate_by_rank('steps_total')})",
                 "skipped": f"max({rate_by_rank('skipped_steps_total')})",
             },
+        ),
+    ]
+
+
+def finite_faults_row() -> list[Json]:
+    # A drift or a stall may be known to one rank alone, so the choice of ranks must not hide it.
+    return [
+        graph(
+            "Spikes since the start",
+            "Steps whose loss or gradient norm was spike_sigma, or else 6, standard deviations over its mean.",
+            {"spikes": f"max({of_job('spikes_total')})"},
+        ),
+        graph(
+            "Drift",
+            "1 while any rank knows that the replicas' weights differ. The Blame table has the odd ranks.",
+            {"replicas differ": f"max({of_job('drifting')})"},
+        ),
+        graph(
+            "Stalled learning",
+            "1 once any rank has found gradients that vanish in fp16, or 16-bit weights that do not move.",
+            {"stalled": f"max({of_job('stalled')})"},
+        ),
+    ]
+
+
+def recovery_row() -> list[Json]:
+    steps = rate_by_rank("steps_total")
+    return [
+        graph(
+            "Steps with a drop",
+            "The share of steps whose update was made without their guilty micro-batches.",
+            {"steps": f"max({rate_by_rank('dropped_steps_total')} / {steps})"},
+            unit="percentunit",
+        ),
+        graph(
+            "Dropped micro-batches a step",
+            "Bad data is spread over the ranks. One that stands apart has a bad shard or a bad device.",
+            {BY_RANK: f"{rate_by_rank('dropped_micro_batches_total')} / {steps}"},
+        ),
+        graph(
+            "Rollback copy",
+            "The step of the latest good copy, with rollback_every. It stands still while the run is unsettled.",
+            {"step": f"min({of_ranks('rollback_copy_step')})"},
+            unit="none",
+        ),
+        graph(
+            "Memory of the rollback copies",
+            "On the host, with rollback_every. 0 means that there is no copy to go back to.",
+            {BY_RANK: of_ranks("rollback_copy_bytes")},
+            unit="bytes",
         ),
     ]
 
@@ -217,7 +286,9 @@ def dashboard() -> Json:
     rows = {
         "Status": status_row(),
         "Training": training_row(),
+        "Faults that stay finite": finite_faults_row(),
         "Blame": blame_row(),
+        "Recovery": recovery_row(),
         "Precision": precision_row(),
         "Hosts": hosts_row(),
         "The sentinel itself": sentinel_row(),

@@ -76,9 +76,10 @@ def lay_out(rows: Mapping[str, Sequence[Json]]) -> list[Json]:
         placed.append(
             {"id": next(ids), "type": "row", "title": heading, "collapsed": False, "panels": [], "gridPos": position}
         )
-        width, height = GRID_WIDTH // len(panels), 4 if panels[0]["type"] == "stat" else 8
-        for column, panel in enumerate(panels):
-            position = {"x": column * width, "y": top + 1, "w": width, "h": height}
+        height = 4 if panels[0]["type"] == "stat" else 8
+        edges = [GRID_WIDTH * column // len(panels) for column in range(len(panels) + 1)]
+        for panel, (left, right) in zip(panels, itertools.pairwise(edges), strict=True):
+            position = {"x": left, "y": top + 1, "w": right - left, "h": height}
             placed.append({"id": next(ids), **panel, "gridPos": position})
         top += 1 + height
     return placed

@@ -1,6 +1,7 @@
 import pytest
 
 from tests.support.launch import Job
+from tests.support.pages import free_port
 
 
 @pytest.fixture
@@ -14,3 +15,8 @@ def launch(tmp_path):
     yield launch
     for job in jobs:
         job.stop()
+
+
+@pytest.fixture
+def port():
+    return free_port()

@@ -6,7 +6,7 @@ import pytest
 from torch.distributed import run as torchrun
 
 from ddp_sentinel import config, console
-from ddp_sentinel.cli import run, run_agent, run_arguments
+from ddp_sentinel.cli import run, run_agent, run_arguments, supervise
 from ddp_sentinel.cli.run import Failure
 
 
@@ -96,7 +96,7 @@ def test_help_lists_every_option_before_torchruns_flags(capsys):
         ("--nproc 2", "", "no script to run"),
         ("--policy", "", "no script to run"),
         ("--max-restarts", "", "--max-restarts needs a value"),
-        ("--policy sometimes train.py", "", "--policy must be one of skip, halt, observe, not 'sometimes'"),
+        ("--policy sometimes train.py", "", "--policy must be one of skip, drop, halt, observe, not 'sometimes'"),
         ("--polcy halt train.py", "", "did you mean --policy?"),
         ("--metrics-port 70000 train.py", "", "--metrics-port must be a whole number from 0 to 65535"),
         ("train.py", "DDP_SENTINEL_MAX_SKIPS=-1", "DDP_SENTINEL_MAX_SKIPS must be"),
@@ -139,7 +139,7 @@ def test_a_worker_that_torchrun_had_to_kill_later_is_not_the_cause():
 
 
 def test_a_termination_log_that_cannot_be_written_is_a_warning(capsys):
-    run.write_termination_log(os.path.join("train.py", "log"), "halted")
+    supervise.write_termination_log(os.path.join("train.py", "log"), "halted")
     assert "cannot write the termination log" in capsys.readouterr().err
 
 

@@ -18,7 +18,7 @@ def folders(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("DDP_SENTINEL_OUT_DIR", raising=False)
     newest = incident(7, run="run-b", time=1.8e9, action="halted")
-    return store(Path("sentinel-runs"), incident(90, history=history(90, 4)), incident(412), newest)
+    return store(Path("sentinel-runs"), incident(90, history=history(90, 4)), incident(412, kind="overflow"), newest)
 
 
 def test_list(folders, capsys):

@@ -14,8 +14,15 @@ from tests.support.ranks import run_ranks
 pytestmark = pytest.mark.ranks
 
 # The code works without these, or needs them only in a release that has them.
-OPTIONAL = {"_reset_iter_state", "_fsdp_param_groups", "_get_backend", "_timeout", "_get_sequence_number_for_group"}
-OF_HUGGING_FACE = {"_prepare_ex_iterable_for_iteration", "_state_dict", "_ex_iterable"}
+OPTIONAL = {
+    "_local_tensor",
+    "_reset_iter_state",
+    "_fsdp_param_groups",
+    "_get_backend",
+    "_timeout",
+    "_get_sequence_number_for_group",
+}
+OF_OTHER_LIBRARIES = {"_cast_inputs_half", "_prepare_ex_iterable_for_iteration", "_state_dict", "_ex_iterable"}
 PYTHONS_OWN = {"_getframe", "_current_frames", "_exit", "_fields", "_make", "_replace", "_asdict", "_actions"}
 MODULES = {"_C", "_utils", "_autograd"}
 
@@ -35,7 +42,7 @@ def test_every_private_name_in_use_is_declared():
                 (ours if getattr(node.value, "id", None) == "self" else used).add(node.attr)
     declared = {name for names in private.DECLARED.values() for _, name in names}
     assert len(used & declared) > 50
-    assert used - ours - declared - OPTIONAL - OF_HUGGING_FACE - PYTHONS_OWN - MODULES == set()
+    assert used - ours - declared - OPTIONAL - OF_OTHER_LIBRARIES - PYTHONS_OWN - MODULES == set()
 
 
 def on_a_torch_without_a_name(purpose, wrapper):

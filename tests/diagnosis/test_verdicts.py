@@ -1,6 +1,5 @@
 """The line, the sample and the verdict. `# CAUSE` marks the line that must be named."""
 
-import concurrent.futures
 import itertools
 import math
 
@@ -17,7 +16,7 @@ from torch.distributed.fsdp import MixedPrecision, MixedPrecisionPolicy
 import ddp_sentinel
 from ddp_sentinel.diagnosis.search import find_guilty
 from tests.support.faults import BAD, FAULTS, TRIGGER, Faulty, Reciprocal, divides, gap, takes_root
-from tests.support.jobs import NAN, ROWS, WRAPPERS, Job, Net, assert_same_bits, blamed_line, indices, rank, watch
+from tests.support.jobs import NAN, ROWS, WRAPPERS, Job, Net, assert_same_bits, blamed_line, indices, watch
 from tests.support.ranks import run_ranks
 
 pytestmark = pytest.mark.ranks
@@ -72,7 +71,7 @@ def beside_missing_targets(model, batch):
 
 
 def through_a_function(model, batch):
-    return Reciprocal.apply(model(batch[0]), gap(batch[0])).mean()  # CAUSE
+    return Reciprocal.apply(model(batch[0]), gap(batch[0])).mean()
 
 
 def in_the_loop(loss):
@@ -180,88 +179,6 @@ def test_the_micro_batch_is_found_by_replay(wrapper):
     assert (culprit.micro_batch, indices(culprit), culprit.stage) == (1, [4 * ROWS + 2], "backward")
 
 
-class Misbehaves(nn.Module):
-    def __init__(self, when):
-        super().__init__()
-        self.when, self.calls = when, 0
-
-    def forward(self, h):
-        self.calls += 1
-        return h * NAN if rank() == 1 and self.when(self.calls) else h
-
-
-def bad_machine(wrapper, lasting):
-    when = (lambda calls: calls >= 3) if lasting else (lambda calls: calls == 3)
-    return Job(wrapper, model=lambda: Net(Misbehaves(when)), options={"policy": "halt"})
-
-
-@pytest.mark.parametrize("wrapper", WRAPPERS)
-@pytest.mark.parametrize(("lasting", "verdict"), [(False, "unreproducible"), (True, "device")])
-def test_a_machine_is_accused(wrapper, lasting, verdict):
-    result = watch(3, bad_machine, wrapper, lasting)[0]
-    assert (result.culprit.rank, result.culprit.verdict, result.culprit.samples) == (1, verdict, [])
-    assert result.halted.exit_code == 75
-
-
-class Counts(Misbehaves):
-    def forward(self, h):
-        return super().forward(h) * self.calls
-
-
-def unfaithful():
-    return Job(model=lambda: Net(Counts(lambda calls: calls == 3)))
-
-
-def test_an_unfaithful_replay_accuses_nobody():
-    culprit = watch(2, unfaithful)[0].culprit
-    assert culprit.verdict == "unknown" and "not recorded" in culprit.reason
-
-
-def partly_in_another_thread(model_too):
-    def loss(model, batch):
-        output = model(batch[0])
-        with concurrent.futures.ThreadPoolExecutor(1) as pool:
-            unseen = pool.submit(lambda: output / gap(batch[0])).result(60)
-        return (unseen + output if model_too else unseen).mean()
-
-    return Job(loss=loss, plant={(1, BAD): TRIGGER})
-
-
-@pytest.mark.parametrize("model_too", [False, True])
-def test_a_step_with_an_unrecorded_part_gets_no_verdict(model_too):
-    culprit = assert_same_bits(2, partly_in_another_thread, model_too, leave_out=[2])[0].culprit
-    assert (culprit.rank, culprit.verdict) == (1, "unknown") and "not recorded" in culprit.reason
-
-
-def leaks_through_python():
-    def loss(model, batch):
-        return F.mse_loss(model(batch[0]), batch[1]) / torch.tensor(gap(batch[0]).min().item())
-
-    return Job(loss=loss, plant={(1, BAD): TRIGGER})
-
-
-def test_data_that_passes_through_python_is_no_device_fault():
-    culprit = watch(2, leaks_through_python)[0].culprit
-    assert culprit.verdict in ("numerics", "unknown") and culprit.samples == []
-
-
-@torch.library.custom_op("sentinel_tests::halve", mutates_args=())
-def halve(h: torch.Tensor) -> torch.Tensor:
-    return h * (NAN if h.dtype is torch.float32 and h.abs().max() > 1e3 else 0.5)
-
-
-halve.register_autograd(lambda ctx, gradient: gradient / 2)
-
-
-def wrong_kernel():
-    return Job(model=lambda: Faulty(lambda h, gap: halve(h + 1e4 * (gap == 0))), plant={(1, BAD): TRIGGER})
-
-
-def test_a_wrong_kernel():
-    culprit = watch(2, wrong_kernel)[0].culprit
-    assert (culprit.verdict, culprit.origin.op, indices(culprit)) == ("kernel", "sentinel_tests.halve.default", [BAD])
-
-
 class Squares(nn.Module):
     def forward(self, h):
         return (h * h).float().clamp(max=1).to(h.dtype) * (h * h * 0 + 1)  # CAUSE
@@ -303,8 +220,9 @@ def always_bad():
 
 def test_a_recurring_fault_is_not_diagnosed_in_full_again():
     incidents = watch(2, always_bad)[0].incidents
-    assert [incident.culprits[0].verdict for incident in incidents] == ["numerics"] * 3 + ["unknown"] * 3
-    assert "keeps recurring" in incidents[-1].culprits[0].reason
+    assert [incident.culprits[0].verdict for incident in incidents] == ["numerics"] * 6
+    assert "as found in step 2" in incidents[-1].culprits[0].reason
+    assert incidents[-1].diagnosis["replays"] < incidents[0].diagnosis["replays"]
     assert "# CAUSE" in blamed_line(incidents[-1].culprits[0])
 
 

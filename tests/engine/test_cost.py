@@ -1,6 +1,8 @@
 """What a healthy step may cost, counted rather than timed, so that it holds on a GPU too."""
 
 import collections
+import gc
+import math
 
 import pytest
 import torch
@@ -8,6 +10,8 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import ddp_sentinel
+from benchmarks import host_work
+from ddp_sentinel.replay.mode import ReplayMode
 from tests.support.jobs import WRAPPERS, Job, Net, parallel
 from tests.support.ranks import run_ranks
 
@@ -57,4 +61,32 @@ def test_one_scan_one_small_collective_and_one_sync(wrapper):
     for world in (2, 4):
         for added in run_ranks(world, added_by_a_step, wrapper, options):
             assert elements <= added.pop("scanned") <= elements + 3 * world  # FSDP1 pads
-            assert added == {"collectives": 1, "bytes": 112, "syncs": 1}
+            assert added == {"collectives": 1, "bytes": 152, "syncs": 1}
+
+
+@pytest.mark.parametrize("job", host_work.JOBS)
+def test_python_calls_and_ops_do_not_grow(job):
+    most_calls = {"transformer": 1300, "convnet": 1400}[host_work.JOBS[job][0]]
+    _, is_sharded, rollouts, _, most_ops = host_work.JOBS[job]
+    ((calls, ops),) = run_ranks(1, host_work.added, job)
+    assert 0 < calls <= most_calls + 700 * is_sharded + 190 * rollouts
+    assert 0 < ops <= most_ops
+
+
+def ops_of_a_diagnosis(depth):
+    """How many ops the mode under every replay sees, and whether the collector's settings are as before."""
+    seen, original, thresholds = [], ReplayMode.__torch_dispatch__, gc.get_threshold()
+    ReplayMode.__torch_dispatch__ = lambda *args: seen.append(args[1]) or original(*args)
+    try:
+        layers = lambda: nn.Sequential(*(nn.Linear(10, 10) for _ in range(depth)))  # noqa: E731
+        result = Job(model=lambda: Net(layers()), plant={(0, 9): math.nan}).run()
+    finally:
+        ReplayMode.__torch_dispatch__ = original
+    assert result.incidents[0].culprits[0].capsule
+    assert gc.get_threshold() == thresholds
+    return len(seen) / result.incidents[0].diagnosis["replays"]
+
+
+def test_a_replays_own_checks_do_not_pass_its_modes():
+    (few,), (many,) = (run_ranks(1, ops_of_a_diagnosis, depth) for depth in (1, 21))
+    assert 4 <= (many - few) / 20 <= 8  # A layer's forward and backward are 4 ops and some views.

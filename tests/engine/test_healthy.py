@@ -196,12 +196,13 @@ def nothing_is_kept(wrapper):
     model = ddp_sentinel.wrap(parallel(Net(), wrapper))
     optimizer, kept = sgd(model.parameters()), []
     for batch in Job().loader():
-        output = model(batch[0] * 2)
+        is_first, output = not kept, model(batch[0] * 2)
         F.mse_loss(output, batch[1]).backward()
         optimizer.step()
         kept += [weakref.ref(tensor) for tensor in (*batch, output)]
         del batch, output
-        assert not any(reference() is not None for reference in kept)
+        # The first batch stays for one step, until the loop shows that it does not train on it again.
+        assert all(reference() is None for reference in kept[2 * is_first :])
     weight = weakref.ref(next(model.parameters()))
     del model, optimizer
     gc.collect()

@@ -28,7 +28,7 @@ PARTS = {
     "parameters": ["probes.base:Probe.gradients", "probes.base:Probe.shards"],
     "spikes": ["core.history:Baseline.add", "core.history:Baseline.limit"],
     "samples": ["recording.micro_batches:identify", "provenance.quarantine:record"],
-    "evidence": ["engine.inspection:exact_norm", "engine.inspection:node_name", "core.blame:suspects"],
+    "evidence": ["probes.base:exact_norms", "engine.inspection:node_name", "core.blame:suspects"],
     "replay": ["replay.replayer:Replayer.run", "replay.replayer:Replayer.serve", "diagnosis.locate:Locator.trace"],
     "verdict": ["replay.transfer:pack", "diagnosis.search:find_guilty", "diagnosis.conclude:advice_for"],
     "capsule": ["diagnosis.capsule_saver:CapsuleSaver.save_step", "report.storage:move_capsule"],
@@ -76,4 +76,4 @@ def test_under_ddp(part):
 
 @pytest.mark.parametrize("wrapper", ["fsdp1", "fsdp2"])
 def test_where_the_model_itself_runs_collectives(wrapper):
-    check(["compat.norms:Readings.take", "engine.inspection:exact_norm", "replay.replayer:Replayer.run"], wrapper)
+    check(["compat.norms:Readings.take", "probes.base:exact_norms", "replay.replayer:Replayer.run"], wrapper)

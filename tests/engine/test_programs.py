@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from benchmarks import worker_pool
-from benchmarks.programs.description import Program, generate
+from benchmarks.programs.description import Fault, Program, Upset, generate
 from benchmarks.programs.runner import Pair, report
 
 pytestmark = pytest.mark.ranks
@@ -22,11 +22,46 @@ def pair():
         yield pair
 
 
-@pytest.mark.parametrize("seed", range(48))
+# The later seeds have a second trained head, a frozen part and a prefetching loop in rarer mixtures.
+@pytest.mark.parametrize("seed", [*range(48), 63, 159, 545, 666, 909])
 def test_a_program_agrees_with_its_bare_run(pair, seed):
     program = generate(seed)
     found = pair.check(program)
     assert not found, report(program, found)
+
+
+DROP = ("policy", "drop")
+SIGMA = ("spike_sigma", 10), ("spikes", "skip")
+REMEDIES = {
+    "non_finite dropped": {"options": (DROP,), "fault": Fault("backward", 2, 1, 0)},
+    "non_finite rolled_back": {"options": (("rollback_every", 2),), "upset": Upset("poison", 4, 0)},
+    "spike skipped": {"options": SIGMA, "steps": 38, "fault": Fault("spike", 35, 0, 1)},
+}
+
+
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp2"])
+@pytest.mark.parametrize("action", REMEDIES)
+def test_a_remedy_agrees_with_the_same_by_hand(pair, wrapper, action):
+    program = Program(wrapper=wrapper, micro_batches=2, no_sync=True, state=("batch_norm",), **REMEDIES[action])
+    pair.actions.clear()
+    assert pair.check(program) == [] and pair.actions == {action: 1}
+
+
+@pytest.mark.parametrize(("options", "kinds"), [((("drift_every", 1),), set()), ((("drift", "off"),), {"incidents"})])
+def test_a_planted_drift_must_be_found(pair, options, kinds):
+    found = pair.check(Program(options=options, upset=Upset("drift", 2, 1)))
+    assert {disagreement.kind for disagreement in found} == kinds, found
+
+
+def shrink_the_weights(trainer):
+    for weight in trainer.weights:
+        weight.data.mul_(0.999)
+
+
+@pytest.mark.parametrize("action", ["non_finite dropped", "non_finite rolled_back"])
+def test_the_comparison_catches_a_remedy_that_is_slightly_off(pair, action):
+    found = pair.check(Program(**REMEDIES[action]), after_step=shrink_the_weights)
+    assert {disagreement.kind for disagreement in found} == {"bits"}, found
 
 
 def move_a_weight(trainer):

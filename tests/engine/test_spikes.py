@@ -1,12 +1,16 @@
 """Gradients that are huge but finite."""
 
 import pytest
+import torch.nn.functional as F
 
 from tests.support.jobs import (
+    ROWS,
     WRAPPERS,
+    Job,
     assert_same_bits,
     huge_input,
     indices,
+    rank,
     watch,
 )
 
@@ -38,3 +42,50 @@ def test_a_spike_names_its_rank_and_shows_its_run_up(wrapper):
 @pytest.mark.parametrize(("spikes", "actions"), [("observe", ["observed"]), ("off", []), ("halt", ["halted"])])
 def test_the_spikes_option(spikes, actions):
     assert [incident.action for incident in watch(2, huge_input, "ddp", 1e6, 12, spikes).incidents()] == actions
+
+
+def outlier(where, accumulate=1, **options):
+    """One sample stands some tens of standard deviations out, which is far under `spike_factor`."""
+
+    def edit(x, y):
+        y[:, 0] = 0
+        if rank() == 1:
+            y[(40 * accumulate + accumulate - 1) * ROWS + 2, 0 if where == "loss" else 1] = 300
+        return x, y
+
+    def loss(model, batch):
+        return (F.mse_loss(model(batch[0])[:, 1:], batch[1][:, 1:]) + batch[1][:, 0].mean()) / accumulate
+
+    return Job(edit_data=edit, loss=loss, steps=44, accumulate=accumulate, options=options)
+
+
+def by_sigma(where, accumulate):
+    return outlier(where, accumulate, spike_sigma=6, spikes="skip")
+
+
+@pytest.mark.parametrize("accumulate", [1, 4])
+@pytest.mark.parametrize("where", ["loss", "gradient"])
+def test_spike_sigma_names_the_rank_and_the_sample(where, accumulate):
+    results = assert_same_bits(2, by_sigma, where, accumulate, leave_out=[40])
+    culprit = results[0].culprit
+    assert (culprit.rank, culprit.verdict, indices(culprit)) == (1, "data", [(41 * accumulate - 1) * ROWS + 2])
+    assert f"{where} spike on rank 1" in results.log and results[0].metrics.spikes == 1
+
+
+@pytest.mark.parametrize("where", ["loss", "gradient"])
+def test_such_spikes_are_counted_while_the_option_is_off(where):
+    assert [result.metrics.spikes for result in assert_same_bits(2, outlier, where)] == [1, 1]
+
+
+def shifted():
+    def edit(x, y):
+        y[40 * ROWS :] += 20
+        return x, y
+
+    return Job(edit_data=edit, steps=50, options={"spike_sigma": 6, "spikes": "skip"})
+
+
+def test_a_shift_in_all_the_data_blames_no_sample_and_is_soon_accepted():
+    incidents = watch(2, shifted)[0].incidents
+    assert 1 <= len(incidents) <= 5 and incidents[0].step == 40
+    assert {(c.verdict, len(c.samples)) for incident in incidents for c in incident.culprits} == {("unknown", 0)}

@@ -93,3 +93,28 @@ def test_a_job_on_a_side_stream_is_read_after_its_kernels(wrapper):
     for incident, state in run_on_gpus(nccl_world(wrapper), spoil_a_gradient_late_on_a_side_stream, wrapper):
         assert (incident.step, incident.action) == (jobs.BAD_STEP, "skipped")
         assert all(math.isfinite(value) for tensor in state for value in tensor)
+
+
+def syncs_of_a_back_off(wrapper, depth):
+    model = torch.nn.Sequential(*(torch.nn.Linear(16, 16) for _ in range(depth))).to(jobs.GPU)
+    model = ddp_sentinel.wrap(model if wrapper == "plain" else torch.nn.parallel.DistributedDataParallel(model))
+    optimizer, scaler = torch.optim.AdamW(model.parameters()), torch.amp.GradScaler(init_scale=2.0**60)
+    for batch in jobs.batches():
+        with torch.autocast("cuda", torch.float16):
+            loss = scaler.scale(jobs.loss_of(model, *batch))
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode("warn")
+            loss.backward()
+            torch.cuda.set_sync_debug_mode("default")
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+    assert scaler.get_scale() == 2.0 ** (60 - jobs.STEPS) and ddp_sentinel.of(model).last_incident is None
+    return sum("called a synchronizing" in str(warning.message) for warning in caught)
+
+
+@pytest.mark.parametrize("wrapper", ["plain", "ddp"])
+def test_a_routine_back_off_takes_a_few_syncs_whatever_the_model(wrapper):
+    small, large = (run_on_gpus(nccl_world(wrapper), syncs_of_a_back_off, wrapper, depth)[0] for depth in (1, 12))
+    assert 1 < small == large <= 6

@@ -5,6 +5,7 @@ import pytest
 from tests.support.faults import BAD, FAULTS, TRIGGER, Faulty, divides, takes_root
 from tests.support.gpus import run_on_gpus, world_for
 from tests.support.jobs import NAN, ROWS, WRAPPERS, Job, assert_same_bits, blamed_line, indices
+from tests.support.two_reductions import two_reductions_in_a_backward
 
 pytestmark = pytest.mark.parametrize("wrapper", WRAPPERS)
 
@@ -42,3 +43,12 @@ def test_the_diagnosis_names_the_rank_the_sample_the_line_and_the_verdict(wrappe
         assert "# CAUSE" in blamed_line(culprit)
         assert (culprit.stage, culprit.origin.op) == (stage, op)
         assert operands in culprit.origin.operands
+
+
+@pytest.mark.parametrize("bad_pass", [0, 1])
+def test_of_two_reductions_in_a_backward_the_first_spoils_no_other_ranks_name(wrapper, bad_pass):
+    if world_for(wrapper) < 2:
+        pytest.skip("needs 2 GPUs, one for each NCCL rank")
+    arguments = wrapper, bad_pass, 2, "cuda"
+    for result in assert_same_bits(2, two_reductions_in_a_backward, *arguments, leave_out=[2], run=run_on_gpus):
+        assert result.culprit.rank == 1

@@ -10,6 +10,7 @@ from torch import nn
 
 import ddp_sentinel
 from tests.support.jobs import NAN, ROWS, Job, Net, indices, parallel, rank, regress
+from tests.support.proof import without_proof
 from tests.support.ranks import run_ranks
 
 pytestmark = pytest.mark.ranks
@@ -127,7 +128,7 @@ def unequal_micro_batches():
 
 def test_unequal_counts_are_legitimate():
     results = run_ranks(2, unequal_micro_batches)
-    assert results == [4, 4] and "ddp-sentinel" not in results.log
+    assert results == [4, 4] and "ddp-sentinel" not in without_proof(results.log)
 
 
 def dies(how):

@@ -1,8 +1,11 @@
 """Non-finite weights and optimizer state, and the checkpoints that must not hold them."""
 
+import contextlib
+
 import pytest
 import torch
 from torch import nn
+from torch.testing._internal.two_tensor import TwoTensor
 
 import ddp_sentinel
 from tests.support.faults import BAD
@@ -20,6 +23,8 @@ from tests.support.jobs import (
     regress,
     watch,
 )
+from tests.support.loops import fit, only_culprit, points
+from tests.support.proof import without_proof
 from tests.support.ranks import run_ranks
 
 pytestmark = pytest.mark.ranks
@@ -126,3 +131,52 @@ def test_a_checkpoint_on_one_rank_is_guarded(policy, action):
     (incident,) = results.incidents()
     assert (incident.step, incident.action, incident.culprits[0].parameters) == (5, action, ["last.bias"])
     assert results[0] == (policy == "skip")
+
+
+class Tagged(nn.Parameter):
+    """A subclass whose values are plain ones."""
+
+
+def odd_weight(kind, value):
+    values = torch.ones(4, 3)
+    values[2] = value
+    weight = {
+        "fp8": lambda: nn.Parameter(values.to(torch.float8_e4m3fn), requires_grad=False),
+        "subclass": lambda: Tagged(values, requires_grad=False),
+        "wrapper": lambda: nn.Parameter(TwoTensor(torch.ones(4, 3), values), requires_grad=False),
+        "quantised": lambda: Tagged(values.byte(), requires_grad=False),
+    }[kind]()
+
+    class Odd(Net):
+        def forward(self, x):
+            return super().forward(x) + torch.tensor(getattr(self.odd, "b", self.odd).float().sum().item())
+
+    model = Odd()
+    model.odd = weight
+    with contextlib.suppress(ddp_sentinel.TrainingHalted):
+        fit(ddp_sentinel.wrap(model), points(steps=3))
+
+
+@pytest.mark.parametrize("kind", ["fp8", "subclass", "wrapper"])
+def test_weights_of_any_type_are_scanned(kind):
+    culprit = only_culprit(run_ranks(0, odd_weight, kind, NAN), 0, "halted")
+    assert (culprit.verdict, culprit.parameters) == ("state", ["odd"]) and "row 2" in culprit.reason
+    assert "ddp-sentinel" not in without_proof(run_ranks(0, odd_weight, kind, 1).log)
+
+
+def test_weights_that_cannot_be_scanned_are_named_once():
+    log = run_ranks(0, odd_weight, "quantised", 1).log
+    assert log.count("not scanned") == 1 and "odd" in log
+
+
+def written_on(guilty):
+    def write(model, step):
+        if step == 4 and rank() in guilty:
+            model.module.last.bias.data[0] = NAN
+
+    return Job(optimizer=lambda parameters: torch.optim.SGD(parameters, 0.1), between_steps=write)
+
+
+def test_an_update_that_another_replica_has_survived_is_not_blamed():
+    result = watch(2, written_on, [1])[0]
+    assert (result.halted.step, result.culprit.rank, result.culprit.verdict) == (4, 1, "state")

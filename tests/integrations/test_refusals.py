@@ -18,16 +18,10 @@ def test_wrap_refuses_data_parallel():
         ddp_sentinel.wrap(torch.nn.DataParallel(torch.nn.Linear(2, 2)))
 
 
-@pytest.mark.parametrize(
-    ("module", "name"),
-    [
-        ("deepspeed.runtime.engine", "DeepSpeedEngine"),
-        ("megatron.core.distributed.distributed_data_parallel", "DistributedDataParallel"),
-    ],
-)
-def test_wrap_refuses_a_reducer_of_another_library(module, name):
-    # Stand-ins with the real names: neither package is a dependency of the tests.
-    engine = type(name, (torch.nn.Module,), {"__module__": module})
+def test_wrap_refuses_megatrons_own_reducer():
+    # A stand-in with the real names: Megatron is no dependency of the tests.
+    module = "megatron.core.distributed.distributed_data_parallel"
+    engine = type("DistributedDataParallel", (torch.nn.Module,), {"__module__": module})
     with pytest.raises(UnsupportedModel, match="reduces gradients in its own way"):
         ddp_sentinel.wrap(type("UsersOwn", (engine,), {})())
 

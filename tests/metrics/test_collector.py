@@ -2,6 +2,7 @@
 
 import math
 import subprocess
+from pathlib import Path
 
 import pytest
 from prometheus_client import CollectorRegistry, Gauge, generate_latest
@@ -24,10 +25,18 @@ NAMES = """
     gradient_norm loss loss_scale scaler_overflows_total scaler_backoffs_total scaler_growths_total steps_since_update
     overflow_headroom_bits gradient_underflow_ratio update_rounded_away_ratio non_finite_evaluations_total
     heartbeat_timestamp_seconds own_seconds_total errors_total rank_memory_bytes rank_cpu_seconds_total
-    unprotected_total
+    unprotected_total diverging watched drifting stalled spikes_total dropped_steps_total dropped_micro_batches_total
+    rollbacks_total rollback_copy_step rollback_copy_bytes
     host_available_memory_bytes rank_info halt_blamed
 """
-MEASURED_LATER = ("loss", "gradient_norm", "overflow_headroom_bits", "gradient_underflow_ratio")
+MEASURED_LATER = (
+    "loss",
+    "gradient_norm",
+    "overflow_headroom_bits",
+    "gradient_underflow_ratio",
+    "rollback_copy_step",
+    "rollback_copy_bytes",
+)
 
 
 @pytest.fixture
@@ -74,6 +83,14 @@ def test_the_names_are_those_that_dashboards_use(metrics):
     assert {sample.name for sample in own_page().samples} == {f"ddp_sentinel_{name}" for name in NAMES.split()}
 
 
+def test_the_manual_has_every_series_and_their_number(metrics):
+    measure_everything(metrics)
+    manual, samples = (Path(__file__).parents[2] / "docs/metrics.md").read_text(), own_page().samples
+    assert [name for name in NAMES.split() if f"`{name}`" not in manual] == []
+    of_rank = sum("rank" in sample.labels for sample in samples)
+    assert f"at most {of_rank} series for each of its ranks and {len(samples) - of_rank} of its own" in manual
+
+
 def test_promtool_accepts_the_page_even_with_a_hostile_host_name(metrics, monkeypatch):
     measure_everything(metrics)
     metrics.loss = math.nan
@@ -89,8 +106,8 @@ def test_counters_start_at_zero_and_unmeasured_gauges_are_absent(metrics):
     page = own_page()
     counters = [s for s in page.samples if s.name.endswith("_total") and "cpu" not in s.name]
     assert len(counters) > 20 and not any(sample.value for sample in counters)
-    assert [page.value(name) for name in MEASURED_LATER] == [None] * 4
-    assert page.value("halted") == page.value("halt_blamed", rank=3) == 0
+    assert [page.value(name) for name in MEASURED_LATER] == [None] * len(MEASURED_LATER)
+    assert page.value("halted") == page.value("halt_blamed", rank=3) == page.value("watched") == 0
     assert page.value("heartbeat_timestamp_seconds") > 1e9
     assert page.value("rank_memory_bytes") > 1e6 and page.value("host_available_memory_bytes") > 1e6
 

@@ -24,7 +24,7 @@ def promtool_test(case):
         "interval": "1m",
         "input_series": [{"series": series, "values": values} for series, values in case.series.items()],
         "alert_rule_test": [{"eval_time": f"{case.minute}m", "alertname": name, "exp_alerts": expected}],
-        "promql_expr_test": [{"expr": ever_fired, "eval_time": "1h", "exp_samples": [{"value": len(expected)}]}],
+        "promql_expr_test": [{"expr": ever_fired, "eval_time": "90m", "exp_samples": [{"value": len(expected)}]}],
     }
 
 

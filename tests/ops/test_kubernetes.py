@@ -12,6 +12,7 @@ import yaml
 
 from ddp_sentinel.config import ENV_PREFIX, FIELDS, resolve
 from ddp_sentinel.incident import EXIT_HALTED, EXIT_RETRY_ELSEWHERE
+from ddp_sentinel.node.snapshot import EXIT_UNPROTECTED
 from tests.support.ops.cluster import control_plane
 from tests.support.ops.files import K8S, ROOT, RULES, literal_env, only, render, trainer
 from tests.support.ops.processes import wait_for
@@ -72,12 +73,13 @@ def outcome(kubectl):
     return condition
 
 
-def test_exit_65_fails_the_job_at_once(kubectl):
+@pytest.mark.parametrize("code", [EXIT_HALTED, EXIT_UNPROTECTED])
+def test_a_halt_that_would_repeat_fails_the_job_at_once(kubectl, code):
     _, second = start(kubectl)
-    end(kubectl, second, EXIT_HALTED)
+    end(kubectl, second, code)
     condition = outcome(kubectl)
     assert (condition["type"], condition["reason"]) == ("Failed", "PodFailurePolicy")
-    assert "exit code 65" in condition["message"]
+    assert f"exit code {code}" in condition["message"]
     # The other pod is taken down and nothing replaces either; the halted one stays, with its termination message.
     assert [pod["metadata"]["name"] for pod in kubectl.get("pods")["items"]] == [second["metadata"]["name"]]
 

@@ -14,6 +14,8 @@ from torch.utils.data._utils.pin_memory import pin_memory
 
 from ddp_sentinel.provenance import collation
 from ddp_sentinel.provenance.notes import CollateResult, Notes
+from ddp_sentinel.recording.budget import Budget
+from ddp_sentinel.recording.graph import Batch
 from tests.support.loaders import NAN, Points, Ragged, listening, workers
 
 
@@ -184,6 +186,27 @@ def test_a_sorting_function_is_matched_only_when_asked_and_release_frees_its_sam
         delivery.release()
     assert not any(sample() is not None for sample in loaded)
     assert [(sample.index, sample.row) for sample in heard.deliveries[0].samples()] == [(i, None) for i in range(12)]
+
+
+MEAN = torch.zeros(5)
+
+
+def test_a_function_that_names_a_global_tensor(heard):
+    next(iter(DataLoader(Points(), 3, collate_fn=lambda samples: padded(samples) - MEAN)))
+    assert heard.indices() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("count", [0, 1])
+def test_samples_are_saved_only_for_a_batch_without_rows_and_go_with_it(heard, count):
+    list(DataLoader(Ragged(), 4, collate_fn=padded, **workers(count)))
+    assert [delivery.records() for delivery in heard.deliveries] == [None] * 6
+    list(DataLoader(Ragged(), 4, collate_fn=packed, **workers(count)))
+    assert torch.equal(packed(heard.last.records()), heard.last.batch)
+    budget = Budget(1 << 20)
+    budget.hold(batch := Batch(heard.last), heard.last.held())
+    assert budget.bytes >= 2 * heard.last.batch.nbytes
+    budget.release(batch)
+    assert heard.last.records() is None
 
 
 def test_the_functions_own_error_comes_through(heard):

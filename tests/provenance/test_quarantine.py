@@ -18,8 +18,9 @@ from ddp_sentinel.provenance.quarantine import Entry, parse_line
 from tests.support.loaders import WAIT, Points
 
 
-def incident(name, *samples):
-    return Incident(0, "non_finite", "skipped", id=name, culprits=[Culprit(0, samples=list(samples))])
+def incident(name, *samples, verdict="data", stage=None):
+    culprit = Culprit(0, samples=list(samples), verdict=verdict, stage=stage)
+    return Incident(0, "non_finite", "skipped", id=name, culprits=[culprit])
 
 
 def counts(folder):
@@ -39,6 +40,20 @@ def test_samples_and_shards_are_counted_once_an_incident(tmp_path):
     for name, index in [("a", 7), ("b", 7), ("a", 7), ("c", 9)]:
         quarantine.record(tmp_path, incident(name, Sample(index=index, source="x.tar")))
     assert counts(tmp_path) == [("sample", 7, "x.tar", 2), ("shard", None, "x.tar", 3), ("sample", 9, "x.tar", 1)]
+
+
+@pytest.mark.parametrize(
+    ("verdict", "stage", "is_listed"),
+    [
+        ("unknown", "input", True),
+        ("unknown", "forward", False),
+        ("precision", "forward", False),
+        ("kernel", None, False),
+    ],
+)
+def test_a_sample_that_only_sets_off_a_fault_is_not_listed(tmp_path, verdict, stage, is_listed):
+    quarantine.record(tmp_path, incident("a", Sample(index=7), verdict=verdict, stage=stage))
+    assert (tmp_path / quarantine.NAME).exists() is is_listed
 
 
 def test_nothing_to_name_makes_no_file(tmp_path):

@@ -3,12 +3,15 @@ import os
 from pathlib import Path
 
 import datasets
+import pyarrow
 import pytest
 import torch
-from torch.utils.data import ConcatDataset, DataLoader, Subset
+from datasets.packaged_modules.json.json import Json
+from torch.utils.data import ConcatDataset, DataLoader, SequentialSampler, Subset
 
-from ddp_sentinel import console
+from ddp_sentinel import QuarantineSampler, console
 from ddp_sentinel.incident import Culprit, Incident
+from ddp_sentinel.provenance import data_files
 from ddp_sentinel.provenance.urls import text_of
 from tests.support.loaders import Points
 
@@ -119,6 +122,45 @@ def test_the_file_and_row_of_a_hugging_face_table(heard, table, change):
     for batch in DataLoader(data, 8, shuffle=True):
         rows = [datasets.Dataset.from_file(s.source)[s.source_row] for s in heard.last.samples()]
         assert [row["id"] for row in rows] == batch["id"].tolist()
+
+
+def from_jsonl(folder, *lengths):
+    """As under `sentinel-run`, which hears of each builder."""
+    files = [folder / f"part{number}.jsonl" for number in range(len(lengths))]
+    for number, (file, length) in enumerate(zip(files, lengths, strict=True)):
+        file.write_text("".join(json.dumps({"id": 100 * number + row}) + "\n" for row in range(length)))
+    builder = Json(cache_dir=str(folder / "cache"), data_files={"train": list(map(str, files))})
+    data_files.note_builder(builder)
+    builder.download_and_prepare(max_shard_size=40)
+    return builder.as_dataset("train")
+
+
+@pytest.mark.parametrize("lengths", [(9,), (4, 7, 3)])
+def test_the_users_own_file_behind_a_hugging_face_cache(heard, tmp_path, lengths):
+    data = from_jsonl(tmp_path, *lengths).shuffle(seed=0).filter(lambda row: row["id"] != 2)
+    samples = described(heard, data)
+    assert [json.loads(Path(s.source).read_text().splitlines()[s.source_row]) for s in samples] == list(data)
+    assert [datasets.Dataset.from_file(s.tags["arrow_file"])[s.tags["arrow_row"]] for s in samples] == list(data)
+
+
+def test_map_may_have_moved_the_rows_so_only_the_file_is_named(heard, tmp_path):
+    data = from_jsonl(tmp_path, 9).shuffle(seed=0).map(lambda row: {"twice": 2 * row["id"]})
+    assert {(s.source, s.source_row) for s in described(heard, data)} == {(str(tmp_path / "part0.jsonl"), None)}
+
+
+@pytest.mark.parametrize("line", ["index=5 source={arrow}", "source={arrow}", "index=5 source=part0.jsonl"])
+def test_a_quarantine_list_may_name_the_file_or_its_cache(tmp_path, line):
+    data = from_jsonl(tmp_path, 9)
+    (file := tmp_path / "list").write_text(f"sample {line} source_row=5".format(arrow=data.cache_files[0]["filename"]))
+    assert set(QuarantineSampler(SequentialSampler(data), file)) == set(range(9)) - {5}
+
+
+def test_the_file_of_a_media_column(heard, tmp_path):
+    images = {"image": [{"bytes": None, "path": str(tmp_path / "cat.png")}, {"bytes": b"png", "path": "dog.png"}]}
+    info = datasets.DatasetInfo(features=datasets.Features(image=datasets.Image(decode=False)))
+    data = datasets.Dataset(pyarrow.table(images, schema=info.features.arrow_schema), info)
+    next(iter(DataLoader(data, 2, collate_fn=list)))
+    assert [sample.source for sample in heard.last.samples()] == [str(tmp_path / "cat.png"), None]
 
 
 def test_a_table_in_memory_has_only_an_index(heard):

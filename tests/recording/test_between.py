@@ -1,5 +1,6 @@
 """Code between the batch and the watched forward: what it costs, counted in calls, and what a replay makes of it."""
 
+import random
 import sys
 
 import pytest
@@ -97,6 +98,26 @@ def test_a_fault_inside_a_teacher_gets_its_line_and_sample(frozen):
     culprit = only_culprit(results)
     assert results == [True, True] and (indices(culprit), culprit.verdict) == ([BAD], "data")
     assert "# CAUSE" in blamed_line(culprit)
+
+
+class Jitters(nn.Sequential):
+    def forward(self, x):
+        SEEN.append(random.random())
+        return super().forward(x)
+
+
+SEEN = []
+
+
+def draws_of_a_teacher():
+    model, teacher = ddp_sentinel.wrap(Faulty(divides)), Jitters(nn.Linear(6, 3)).requires_grad_(False)
+    fit(model, points(TRIGGER, guilty=0), lambda x, y: F.mse_loss(model(x), teacher(x)))
+    return SEEN
+
+
+def test_a_teacher_that_draws_from_pythons_generator_draws_the_same_in_a_replay():
+    (seen,) = run_ranks(0, draws_of_a_teacher)
+    assert len(seen) > 5 and len(set(seen)) == 5
 
 
 def after_a_long_rollout():

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import itertools
 import time
 import types
 import weakref
@@ -157,6 +158,29 @@ def test_a_micro_batch_that_is_no_longer_held_accuses_nobody(count, budget):
     assert results == [True] and only_culprit(results, step=0).verdict == "unknown"
 
 
+def with_a_new_teacher_for_each_micro_batch(is_a_slice):
+    model, alive = ddp_sentinel.wrap(DDP(Faulty(takes_root)), max_held_mib=1), weakref.WeakSet()
+    optimizer, data = torch.optim.SGD(model.parameters(), 0.1), torch.zeros(20 * ROWS, 6)
+
+    def teacher():
+        return nn.Sequential(nn.Linear(6, 8192), nn.Linear(8192, 3), nn.Tanh()).requires_grad_(False)
+
+    data[(5 if is_a_slice else 18) * ROWS + 1], whole = TRIGGER, teacher()
+    for number, x in enumerate(DataLoader(data, ROWS)):
+        alive.add(new := whole[:2] if is_a_slice else teacher())
+        most_alive = len(alive)
+        with model.no_sync() if number < 19 else contextlib.nullcontext():
+            (model(x) - new(x)).mean().backward()
+    optimizer.step()
+    return most_alive
+
+
+@pytest.mark.parametrize(("is_a_slice", "bad_micro_batch", "most_alive"), [(False, 18, 4), (True, 5, 20)])
+def test_modules_that_the_loop_drops_stay_within_the_budget(is_a_slice, bad_micro_batch, most_alive):
+    results = run_ranks(1, with_a_new_teacher_for_each_micro_batch, is_a_slice)
+    assert results[0] <= most_alive and indices(only_culprit(results, step=0)) == [bad_micro_batch * ROWS + 1]
+
+
 def without_a_budget():
     model = ddp_sentinel.wrap(Net(), max_held_mib=0)
     fit(model, ((x.clone(), y.clone()) for x, y in points(NAN, guilty=0)))
@@ -210,3 +234,14 @@ def test_a_diagnosis_leaves_no_tensor_behind(wrapper, fault):
     results = run_ranks(2, tensors_around_an_incident, wrapper, fault)
     assert [incident.culprits[0].verdict for incident in results.incidents()] == ["data"] * 2
     assert all(after <= before for before, after in results), results
+
+
+def batches_alive_after_the_model():
+    gc.disable()
+    fit(ddp_sentinel.wrap(parallel(Net(), "ddp")), points())
+    seen = [weakref.ref(x) for x, _ in itertools.islice(points(steps=30), 20)]
+    return sum(reference() is not None for reference in seen)
+
+
+def test_no_batches_pile_up_once_the_model_is_deleted():
+    assert run_ranks(1, batches_alive_after_the_model)[0] <= 1

@@ -5,7 +5,7 @@ import math
 import pytest
 
 from ddp_sentinel.cli.main import main
-from ddp_sentinel.incident import Origin, Sample
+from ddp_sentinel.incident import Culprit, Origin, Sample
 from ddp_sentinel.report import timeline
 from ddp_sentinel.report.page import layer_norms
 from tests.support import servers
@@ -42,7 +42,7 @@ def report(folder, *incidents):
 def test_the_page_shows_a_run_and_fetches_nothing(browser, tmp_path):
     norms = {"body.weight": 3.0, "body.bias": 4.0, "head.weight": math.nan}
     first = incident(9, history=history(9, 4), parameter_norms=norms)
-    page = report(tmp_path, first, incident(29, history=history(29, 4, length=10, bad_rank=0)))
+    page = report(tmp_path, first, incident(29, kind="overflow", history=history(29, 4, length=10, bad_rank=0)))
     browser.open(page)
     text = browser.evaluate("document.body.innerText")
     for expected in ("Loss scale", "losses.sum(1) / tokens.sum(1)", "div got 0 / 0", "per_sample.mean()", "1337"):
@@ -92,10 +92,82 @@ def test_one_bad_rank_of_1024_stays_visible_on_a_small_page(browser, tmp_path):
     assert browser.evaluate("readout.innerText") == "step 127, ranks 688-703: nan on rank 700"
 
 
+def test_the_whole_run_is_drawn_with_its_rate_and_its_layers(browser, tmp_path):
+    sizes = {"weights": [0.1, 9], "update": [0, 2], "gradient": [1, 1e30]}
+    run_up = {"steps": [0, 500, 501], "loss": [3, 1, 80], "norm": [1, 1, 9], "rate": [0.1, 0.35, 0.4], "last_good": 500}
+    run_up |= {"events": [[500, "<i>load"]], "layer_steps": [0, 501], "layers": {"<b>mlp": sizes, "head": sizes}}
+    browser.open(report(tmp_path, incident(502, history={"run_up": run_up})))
+    text = browser.evaluate("document.body.innerText")
+    for expected in ("Learning rate", "Update by layer", "cut off at", "<b>mlp", "step 500: <i>load, last good step"):
+        assert expected in text
+    browser.point_at(".rate .area", across=0.3)
+    assert browser.evaluate("readout.innerText") == "step 500: rate 0.35" and not browser.complaints()
+
+
+def texts(browser, selector):
+    return browser.evaluate(f"[...document.querySelectorAll({selector!r})].map((each) => each.innerText)")
+
+
+def test_a_rollback_is_opened_and_drawn_back_to_its_copy(browser, tmp_path):
+    diverged = [culprit(verdict="divergence", samples=[])]
+    first = incident(45, action="observed", kind="spike", culprits=diverged)
+    rollback = incident(50, action="rolled_back", restored_step=40, culprits=diverged, history=history(50, 4))
+    # The run-up of a later incident no longer holds the steps that were undone.
+    steps = [*range(40), *range(51, 60)]
+    later = incident(60, history={"run_up": {"steps": steps, "loss": [1.0] * len(steps)}})
+    browser.open(report(tmp_path, first, rollback, later))
+    assert texts(browser, ".tiles li")[:3] == ["3\nincidents", "2\nsteps skipped", "1\nrollback"]
+    (opened,) = texts(browser, ".incident[open]")
+    assert opened.startswith("rolled back step 50 rolled back to step 40") and "before the update of step 40" in opened
+    assert "step 40: restored at step 50" in texts(browser, ".loss figcaption")[1]
+    for panel in (".plots", ".plots ~ .plots"):
+        for across, step in ((0.01, 40), (0.99, 50)):
+            browser.point_at(f"{panel} .loss rect.undone", across)
+            assert browser.evaluate("readout.innerText").startswith(f"step {step}:")
+    assert not browser.complaints()
+
+
+@pytest.mark.parametrize("restored", [-(10**30), 9, 10**30])
+def test_an_odd_restored_step_draws_no_broken_band(restored, tmp_path):
+    run_up = history(9, 4) | {"run_up": {"steps": [0, 1], "loss": [1, 2]}}
+    text = report(tmp_path, incident(9, action="rolled_back", restored_step=restored, history=run_up)).read_text()
+    assert 'width="-' not in text and ('<rect class="undone"' in text) == (restored < 9)
+
+
+def test_a_step_that_drops_twice_counts_once(browser, tmp_path):
+    def drop(step, name):
+        dropped = {"micro_batches": 1, "of": 8}
+        return incident(step, id=name, action="dropped", dropped=dropped, parameter_norms={"head.weight": math.nan})
+
+    browser.open(report(tmp_path, drop(3, "a"), drop(3, "b"), drop(5, "c"), incident(5, skip_reason="a hook")))
+    assert texts(browser, ".tiles li")[:3] == ["4\nincidents", "1\nstep skipped", "1\nstep with a drop"]
+    (opened,) = texts(browser, ".incident[open]")
+    assert "1 of 8 micro-batches" in opened and "BEFORE THE DROP" in opened
+
+
+def test_a_drift_has_a_cause_and_no_verdict(browser, tmp_path):
+    odd = Culprit(1, parameters=["head.weight"], reason="learning rates differ: 0.2 here, 0.1 on rank 0")
+    browser.open(report(tmp_path, incident(100, kind="drift", action="observed", culprits=[odd])))
+    assert texts(browser, ".listing td")[-1] == f"head.weight; {odd.reason}"
+    text = browser.evaluate("document.body.innerText")
+    assert "Odd weights" in text and "Verdict" not in text and "unknown" not in text
+
+
+@pytest.mark.parametrize("junk", [None, "x", [], [[1]], [10**400, "nan"], {"a": 1}, {"a": {"weights": [None, -1]}}])
+def test_a_damaged_run_up_is_left_out(tmp_path, junk):
+    sound = {"steps": [0, 1], "loss": [1, 2], "rate": [1, 2], "layer_steps": [0, 1], "layers": {}, "events": []}
+    for key in (*sound, "last_good"):
+        assert (
+            "<h2>Incidents" in report(tmp_path / key, incident(2, history={"run_up": sound | {key: junk}})).read_text()
+        )
+
+
 def test_many_incidents_give_a_bounded_page_that_keeps_the_halt(tmp_path):
     incidents = [
         incident(20 * n, history=history(20 * n, 4, 8), action="halted" if n == 200 else "skipped") for n in range(300)
     ]
+    for each in incidents:
+        each.culprits[0].samples[0].index = each.step
     text = report(tmp_path, *incidents).read_text()
     assert text.count('class="incident"') == 51 and 'id="incident-200" open' in text and len(text) < 700_000
 

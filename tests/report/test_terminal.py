@@ -2,9 +2,11 @@ from pathlib import Path
 
 import pytest
 
+from ddp_sentinel.cli.main import main
+from ddp_sentinel.core import drift
 from ddp_sentinel.incident import Culprit, Origin, Sample
 from ddp_sentinel.report.terminal import block, summary
-from tests.support.incidents import culprit, incident
+from tests.support.incidents import culprit, incident, store
 
 
 def test_the_block_of_the_readme():
@@ -97,3 +99,47 @@ def test_a_cause_that_ranks_share_is_told_once():
     text = block(incident(culprits=[*culprits, culprit(2, verdict="precision", reason=None)]), None)
     assert "sample 101 (micro-batch 1)\n    verdict  data: the same cause as on rank 0\n  rank 2" in text
     assert text.count("div got 0 / 0") == 2 and "precision: the same step is clean in fp32" in text
+
+
+def test_a_divergence_is_told_once_and_each_rank_keeps_its_norm():
+    culprits = [Culprit(r, verdict="divergence", reason="it grew", advice="slow", gradient_norm=r + 5) for r in (0, 1)]
+    text = block(incident(kind="spike", culprits=culprits), None)
+    assert text.count("it grew") == 1 and "norm     5 before" in text and "norm     6 before" in text
+
+
+def drifted(cause):
+    odd = Culprit(1, parameters=["a", "b"], reason=cause.reason, advice=cause.advice, gradient_norm=0.5)
+    return incident(100, kind="drift", action="observed", culprits=[odd])
+
+
+def test_a_drift_in_full():
+    assert block(drifted(drift.UNWRAPPED), None, full=True).splitlines() == [
+        "ddp-sentinel: step 100 observed, nothing changed: replicated weights differ on rank 1",
+        "  weights  a, b",
+        f"  cause    {drift.UNWRAPPED.reason}",
+        f"  next     {drift.UNWRAPPED.advice}",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("made", "ending"),
+    [
+        (drifted(drift.UNSYNCED), "observed drift 1 - a and 1 more; an update followed a backward under no_sync"),
+        (drifted(drift.UNSEEN), "observed drift 1 - a and 1 more; no cause shows"),
+        (
+            incident(action="rolled_back", restored_step=400, culprits=[Culprit(2)]),
+            "rolled_back to 400 non_finite 2 unknown -",
+        ),
+    ],
+    ids=["drift", "drift with no cause", "rollback"],
+)
+def test_the_line_in_the_list(made, ending, tmp_path, capsys):
+    store(tmp_path, made)
+    assert main(["list", str(tmp_path)]) == 0
+    assert " ".join(capsys.readouterr().out.split()).endswith(ending)
+
+
+@pytest.mark.parametrize(("runs", "text"), [([(3, 3)], "at position 3"), ([(3, 3), (17, 20)], "at positions 3, 17-20")])
+def test_token_positions_follow_the_sample(runs, text):
+    made = incident(culprits=[culprit(samples=[Sample(index=7, fields=["weights"], token_positions=runs)])])
+    assert f"sample 7 (micro-batch 1), bad in weights, {text}\n" in block(made, Path("folder"))

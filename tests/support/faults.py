@@ -75,11 +75,11 @@ class Reciprocal(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx, gradient):
-        return gradient / ctx.saved_tensors[0], None
+        return gradient / ctx.saved_tensors[0], None  # CAUSE
 
 
 def has_its_own_backward(h, gap):
-    return Reciprocal.apply(h, gap)  # CAUSE
+    return Reciprocal.apply(h, gap)
 
 
 FAULTS = {
@@ -90,5 +90,5 @@ FAULTS = {
     masks_a_whole_row: ("forward", "aten._softmax.default", "all -inf"),
     has_a_masked_nan_too: ("forward", "aten.div.Tensor", "/ 0"),
     writes_in_place: ("forward", "aten.div_.Tensor", "in place"),
-    has_its_own_backward: ("backward", "Reciprocal", "derivative"),
+    has_its_own_backward: ("backward", "aten.div.Tensor", "/ 0"),
 }

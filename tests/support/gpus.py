@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from ddp_sentinel.comm.collectives import Collectives
 from tests.support import simulated_cuda
 from tests.support.ranks import PRELOADED, run_ranks
 
@@ -22,10 +23,6 @@ def has_real_gpu():
 
 def gpu_count():
     return torch.cuda.device_count() if has_real_gpu() else SIMULATED_GPUS
-
-
-def needs_real_gpu(reason):
-    return pytest.mark.skipif(not has_real_gpu(), reason=f"needs a real GPU: {reason}")
 
 
 def needs_simulator(reason):
@@ -50,14 +47,21 @@ def run_on_gpus(world, function, *args, gpus=None, **options):
     """
     __tracebackhide__ = True
     gpus = min(gpus or gpu_count(), gpu_count())
-    with contextlib.nullcontext() if has_real_gpu() else _forking_from(_simulator_server()):
+    with forking_with_gpus():
         return run_ranks(world, function, *args, prepare=functools.partial(_take_gpu, gpus), **options)
+
+
+def forking_with_gpus():
+    """Each process that multiprocessing's forkserver starts within this context has GPUs."""
+    __tracebackhide__ = True
+    return contextlib.nullcontext() if has_real_gpu() else _forking_from(_simulator_server())
 
 
 def _take_gpu(gpus, rank, world):
     os.environ.update(CUBLAS_WORKSPACE_CONFIG=":4096:8", NCCL_SOCKET_IFNAME="lo")
     if simulated_cuda.is_active():
         simulated_cuda.set_device_count(gpus)
+    Collectives.smallest_group = 1
     torch.cuda.set_device(rank if world <= gpus else 0)
     return dist.Backend.NCCL if world <= gpus else dist.Backend.GLOO
 

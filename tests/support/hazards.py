@@ -1,6 +1,5 @@
 """Jobs that go wrong only on a GPU. The last rank gets the fault, and `# CAUSE` marks the line that must be named."""
 
-import datetime
 import gc
 import math
 
@@ -111,10 +110,12 @@ def compile_with_static_outputs(graph, example_inputs):
     return make_boxed_func(run)
 
 
+STATIC_OUTPUTS = aot_autograd(fw_compiler=compile_with_static_outputs, bw_compiler=compile_with_static_outputs)
+
+
 def train_through_a_spike_with_static_outputs(diagnose):
     """A spike is only observed, so its gradients are applied after the diagnosis. Return the weights' digest too."""
-    backend = aot_autograd(fw_compiler=compile_with_static_outputs, bw_compiler=compile_with_static_outputs)
-    model = watched(torch.compile(mlp(), backend=backend), diagnose=diagnose)
+    model = watched(torch.compile(mlp(), backend=STATIC_OUTPUTS), diagnose=diagnose)
     x = features(WIDTH, steps=SPIKE_STEP + 1)
     weights = torch.ones(len(x), 1)
     weights[SPIKE_STEP * ROWS + 2] = 1e6 if is_guilty() else 1
@@ -153,7 +154,16 @@ def train_on_batches_whose_rows_cannot_be_swapped():
     return train(model, loss_of, tokens, token_counts(), collate=collate_with_patches)
 
 
+class Mover(nn.Sequential):
+    """It has parts, so its call is one entry of the recording, and the rank is just a number among its arguments."""
+
+    def forward(self, tensor, place):
+        return tensor.to(place) + torch.zeros((), device=place)
+
+
 MOVES = {
+    "in a module": lambda tensor: Mover(nn.Identity())(tensor, rank()),
+    "factory": lambda tensor: tensor.cuda() * torch.tensor([1.0], device=rank()),
     "int": lambda tensor: tensor.to(rank()),
     "str": lambda tensor: tensor.to(f"cuda:{rank()}"),
     "cuda": lambda tensor: tensor.cuda(rank()),
@@ -167,20 +177,6 @@ def train_with_the_gpu_named_by_rank(spelling):
     columns = features(WIDTH), token_counts()
     incident = train(model, lambda x, counts: mean_per_token(model(x), counts), *columns, move=MOVES[spelling])
     return incident, [index for index in range(torch.cuda.device_count()) if torch.cuda.max_memory_allocated(index)]
-
-
-def leave_out_the_last_backward_and_average_a_metric():
-    model, metrics_group = watched(mlp()), dist.new_group(timeout=datetime.timedelta(minutes=5))
-    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
-    for (x,) in DataLoader(TensorDataset(features(WIDTH, steps=BAD_STEP + 1, nan=True)), ROWS):
-        loss = model(x.cuda()).square().mean()
-        if loss.isfinite():
-            loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
-    samples_seen = torch.tensor(float(ROWS), device="cuda")
-    dist.all_reduce(samples_seen, group=metrics_group)
-    return samples_seen.item()
 
 
 @torch.library.custom_op("hazards::attention", mutates_args=())
@@ -197,7 +193,7 @@ def attention_backward(gradient: torch.Tensor, query: torch.Tensor, logsumexp: t
 
 
 attention.register_autograd(
-    lambda ctx, gradient, _: (attention_backward(gradient, *ctx.saved_tensors), None),
+    lambda ctx, gradient, _: (attention_backward(gradient, *ctx.saved_tensors), None),  # CAUSE
     setup_context=lambda ctx, inputs, output: ctx.save_for_backward(inputs[0], output[1]),
 )
 
@@ -210,7 +206,7 @@ class AttentionStack(nn.Module):
 
     def forward(self, x, gates):
         for query in self.queries:
-            x = x + 0.1 * attention(query(x) * gates[:, None], self.pads_with_inf)[0]  # CAUSE
+            x = x + 0.1 * attention(query(x) * gates[:, None], self.pads_with_inf)[0]
         return x
 
 
@@ -226,16 +222,69 @@ def train_with_a_padded_logsumexp(stage, layers, pads_with_inf):
     return train(model, loss_of, features(WIDTH), token_counts())
 
 
-def train_from_a_buffer_that_is_refilled_unseen():
+def train_from_a_buffer_that_is_refilled_unseen(through_a_loader):
     """The second micro-batch of a step overwrites the first, as a loader with its own copy kernels would."""
     model, buffer = watched(mlp()), torch.empty(ROWS, WIDTH, device="cuda")
     optimizer, memory = torch.optim.SGD(model.parameters(), 1e-3), simulated_cuda.host_view(buffer).numpy()
-    for first, second in features(WIDTH, nan=True).numpy().reshape(-1, 2, ROWS, WIDTH):
-        memory[:] = first
+
+    def refill(rows):
+        memory[:] = rows
+        return buffer.detach() if through_a_loader else buffer
+
+    rows = features(WIDTH, nan=True).numpy()
+    batches = iter(
+        DataLoader(rows, ROWS, collate_fn=refill) if through_a_loader else map(refill, rows.reshape(-1, ROWS, WIDTH))
+    )
+    for _ in range(STEPS // 2):
         with no_sync(model):
-            model(buffer).square().mean().backward()
-        memory[:] = second
-        model(buffer).square().mean().backward()
+            model(next(batches)).square().mean().backward()
+        model(next(batches)).square().mean().backward()
         optimizer.step()
         optimizer.zero_grad()
     return ddp_sentinel.of(model).last_incident
+
+
+class Streaming(nn.Module):
+    """Its position has reached the end of the table when the bad step's forward is over."""
+
+    def __init__(self):
+        super().__init__()
+        self.net, self.positions, self.offset = mlp(), nn.Embedding(BAD_STEP + 1, WIDTH), 0
+
+    def forward(self, x):
+        position, self.offset = torch.tensor([self.offset], device=x.device), self.offset + 1
+        return self.net(x + self.positions(position))
+
+
+def train_with_a_moving_position():
+    model = watched(Streaming())
+
+    def rewind(step):
+        model.module.offset %= BAD_STEP + 1
+
+    return train(model, lambda x: model(x).mean(), features(WIDTH, nan=True), after_step=rewind)
+
+
+class OnTwoGpus(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(WIDTH, WIDTH).cuda(0), nn.Sequential(nn.Dropout(), mlp()).cuda(1)
+
+    def forward(self, x):
+        return self.second(self.first(x).cuda(1)).cuda(0)
+
+
+def train_on_two_gpus(diagnose):
+    model = ddp_sentinel.wrap(OnTwoGpus(), diagnose=diagnose)
+    incident = train(model, lambda x: model(x).mean(), features(WIDTH, nan=True))
+    return incident.step, torch.rand(4, device="cuda:1").tolist()
+
+
+def train_and_visit_the_cpu():
+    model = ddp_sentinel.wrap(nn.Sequential(nn.BatchNorm1d(WIDTH), mlp()).cuda())
+
+    def visit(step):
+        model.cpu()(torch.ones(ROWS, WIDTH))
+        model.cuda()
+
+    return train(model, lambda x: model(x).mean(), features(WIDTH, nan=True), after_step=visit)

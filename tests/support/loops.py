@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import ddp_sentinel
 from tests.support.jobs import ROWS, digest, rank
+from tests.support.proof import without_proof
 
 BAD = 2 * ROWS + 1
 """In step 2."""
@@ -59,4 +60,4 @@ def only_culprit(results, step=2, action="skipped"):
 
 
 def assert_quiet(results):
-    assert results.incidents() == [] and "ddp-sentinel" not in results.log, results.log
+    assert results.incidents() == [] and "ddp-sentinel" not in without_proof(results.log), results.log

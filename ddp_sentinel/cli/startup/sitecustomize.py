@@ -1,22 +1,31 @@
-"""Python imports this as a worker starts, because `sentinel-run` puts its folder on PYTHONPATH.
+"""Python imports this as it starts, because `sentinel-run`, `exec` or `enable` has put its folder on PYTHONPATH.
 
-So the worker's command is torchrun's own, and argv, `__main__`, tracebacks and exit codes cannot differ.
-Under --no-python any Python 3 may run this file: keep to old syntax and the standard library.
+So the command stays the user's own, and argv, `__main__`, tracebacks and exit codes cannot differ.
+Any Python 3 may run this file: keep to old syntax and the standard library.
 """
 
 import os
 import sys
 
 
+class _WarnIfItTrains:
+    """An import finder that finds nothing. Every torch optimizer imports Dynamo, and helpers seldom do."""
+
+    def __init__(self, error: Exception) -> None:
+        message = "ddp-sentinel: warning: nothing that %s runs is watched: it cannot import ddp_sentinel: %s\n"
+        self._message = message % (sys.executable, error)
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        if name == "torch._dynamo" and self._message and sys.stderr:
+            sys.stderr.write(self._message)
+            self._message = ""
+
+
 def _arm_sentinel() -> None:
     try:
         from ddp_sentinel.cli import bootstrap
     except Exception as error:
-        import importlib.util
-
-        if importlib.util.find_spec("torch"):
-            message = "ddp-sentinel: warning: nothing that %s runs is watched: it cannot import ddp_sentinel: %s\n"
-            sys.stderr.write(message % (sys.executable, error))
+        sys.meta_path.insert(0, _WarnIfItTrains(error))
     else:
         bootstrap.install()
 

@@ -50,7 +50,7 @@ groups:
       severity: critical
     annotations:
       summary: '{{ with .Labels.namespace }}{{ . }}/{{ end }}{{ .Labels.job }}{{ with .Labels.textfile }} ({{ . }}){{ end }} halted: {{ if .Labels.rank }}rank {{ .Labels.rank }} on {{ .Labels.host }} is to blame{{ else }}no rank is named{{ end }}'
-      description: The sentinel stopped this job. Its newest incident gives the step, the samples, the line and the verdict.
+      description: The sentinel stopped this job. Its newest incident gives the step, the samples, the line and the verdict. After exit 78 there is no incident, and the job's output gives the reason.
       runbook_url: docs/alerts.md#ddpsentinelhalted
   - uid: ddp-sentinel-67744daab75b
     title: DdpSentinelNonFiniteStep
@@ -64,7 +64,7 @@ groups:
       model:
         refId: query
         expr: |-
-          group by (cluster, namespace, job, textfile, rank, host, pod) (
+          (group by (cluster, namespace, job, textfile, rank, host, pod) (
           sum by (cluster, namespace, job, textfile, instance, rank) (((last_over_time(ddp_sentinel_blamed_total{kind=~"non_finite|overflow"}[15m]) unless last_over_time(ddp_sentinel_blamed_total{kind=~"non_finite|overflow"}[1h] offset 15m) unless resets(ddp_sentinel_blamed_total{kind=~"non_finite|overflow"}[15m]) > 0) or increase(ddp_sentinel_blamed_total{kind=~"non_finite|overflow"}[15m])) > 0)
           * on (cluster, namespace, job, textfile, instance, rank) group_right ()
           group by (cluster, namespace, job, textfile, instance, rank, host, pod) (last_over_time(ddp_sentinel_rank_info[15m]))
@@ -72,6 +72,12 @@ groups:
           or on (cluster, namespace, job, textfile)
           group by (cluster, namespace, job, textfile) (
           ((last_over_time(ddp_sentinel_incidents_total{kind=~"non_finite|overflow"}[10m]) unless last_over_time(ddp_sentinel_incidents_total{kind=~"non_finite|overflow"}[1h] offset 10m) unless resets(ddp_sentinel_incidents_total{kind=~"non_finite|overflow"}[10m]) > 0) or increase(ddp_sentinel_incidents_total{kind=~"non_finite|overflow"}[10m])) > 0
+          ))
+          unless on (cluster, namespace, job, textfile) (
+          ((last_over_time(ddp_sentinel_dropped_steps_total[15m]) unless last_over_time(ddp_sentinel_dropped_steps_total[1h] offset 15m) unless resets(ddp_sentinel_dropped_steps_total[15m]) > 0) or increase(ddp_sentinel_dropped_steps_total[15m])) > 0
+          unless on (cluster, namespace, job, textfile) ((last_over_time(ddp_sentinel_skipped_steps_total[15m]) unless last_over_time(ddp_sentinel_skipped_steps_total[1h] offset 15m) unless resets(ddp_sentinel_skipped_steps_total[15m]) > 0) or increase(ddp_sentinel_skipped_steps_total[15m])) - ((last_over_time(ddp_sentinel_scaler_backoffs_total[15m]) unless last_over_time(ddp_sentinel_scaler_backoffs_total[1h] offset 15m) unless resets(ddp_sentinel_scaler_backoffs_total[15m]) > 0) or increase(ddp_sentinel_scaler_backoffs_total[15m])) > 0.5
+          unless on (cluster, namespace, job, textfile) ((last_over_time(ddp_sentinel_non_finite_evaluations_total[15m]) unless last_over_time(ddp_sentinel_non_finite_evaluations_total[1h] offset 15m) unless resets(ddp_sentinel_non_finite_evaluations_total[15m]) > 0) or increase(ddp_sentinel_non_finite_evaluations_total[15m])) > 0
+          unless on (cluster, namespace, job, textfile) max_over_time(ddp_sentinel_halted[15m]) == 1
           )
         instant: true
         range: false
@@ -138,6 +144,49 @@ groups:
       summary: '{{ with .Labels.namespace }}{{ . }}/{{ end }}{{ .Labels.job }}{{ with .Labels.textfile }} ({{ . }}){{ end }} is not fully protected'
       description: 'In the last 15 minutes a NaN could have reached the weights unseen. The job''s output gives the reason, after ''warning: not protected''.'
       runbook_url: docs/alerts.md#ddpsentinelunprotected
+  - uid: ddp-sentinel-336e818bc82c
+    title: DdpSentinelNothingWatched
+    condition: firing
+    data:
+    - refId: query
+      datasourceUid: prometheus
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: query
+        expr: |-
+          group by (cluster, namespace, job, textfile) (
+          (ddp_sentinel_watched == 0 and on (cluster, namespace, job, textfile, instance) ddp_sentinel_unprotected_total > 0
+          or count_over_time((ddp_sentinel_watched == 0)[1h:1m]) >= 60)
+          and on (cluster, namespace, job, textfile, instance) changes(ddp_sentinel_host_available_memory_bytes[3m]) > 0
+          unless on (cluster, namespace, job, textfile) ddp_sentinel_watched == 1
+          )
+        instant: true
+        range: false
+    - refId: firing
+      datasourceUid: __expr__
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: firing
+        type: threshold
+        expression: query
+        conditions:
+        - evaluator:
+            type: gt
+            params:
+            - 0
+    noDataState: OK
+    execErrState: Error
+    for: 5m
+    labels:
+      severity: critical
+    annotations:
+      summary: '{{ with .Labels.namespace }}{{ . }}/{{ end }}{{ .Labels.job }}{{ with .Labels.textfile }} ({{ . }}){{ end }} runs with nothing watched'
+      description: No backward pass has reached a watched model, although the job has updated weights or has been up for an hour. A NaN would go unseen.
+      runbook_url: docs/alerts.md#ddpsentinelnothingwatched
   - uid: ddp-sentinel-042fd9f351e2
     title: DdpSentinelSkippingOften
     condition: firing
@@ -179,6 +228,128 @@ groups:
       summary: '{{ with .Labels.namespace }}{{ . }}/{{ end }}{{ .Labels.job }}{{ with .Labels.textfile }} ({{ . }}){{ end }} skips over 5% of its steps'
       description: The sentinel or GradScaler has been leaving out more than one update in twenty for 15 minutes.
       runbook_url: docs/alerts.md#ddpsentinelskippingoften
+  - uid: ddp-sentinel-ea2be6d62fef
+    title: DdpSentinelDroppingOften
+    condition: firing
+    data:
+    - refId: query
+      datasourceUid: prometheus
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: query
+        expr: |-
+          group by (cluster, namespace, job, textfile) (
+          (increase(ddp_sentinel_dropped_micro_batches_total[10m]) >= 3)
+          / increase(ddp_sentinel_steps_total[10m]) > 0.25
+          )
+        instant: true
+        range: false
+    - refId: firing
+      datasourceUid: __expr__
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: firing
+        type: threshold
+        expression: query
+        conditions:
+        - evaluator:
+            type: gt
+            params:
+            - 0
+    noDataState: OK
+    execErrState: Error
+    for: 15m
+    labels:
+      severity: warning
+    annotations:
+      summary: '{{ with .Labels.namespace }}{{ . }}/{{ end }}{{ .Labels.job }}{{ with .Labels.textfile }} ({{ . }}){{ end }} drops many micro-batches'
+      description: For 15 minutes a rank has been losing more than one micro-batch in four steps. The job halts if it drops 90% of one rank's micro-batches, or 45% of all.
+      runbook_url: docs/alerts.md#ddpsentineldroppingoften
+  - uid: ddp-sentinel-66799f6f9ee8
+    title: DdpSentinelRolledBack
+    condition: firing
+    data:
+    - refId: query
+      datasourceUid: prometheus
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: query
+        expr: |-
+          group by (cluster, namespace, job, textfile) (
+          ((last_over_time(ddp_sentinel_rollbacks_total[30m]) unless last_over_time(ddp_sentinel_rollbacks_total[1h] offset 30m) unless resets(ddp_sentinel_rollbacks_total[30m]) > 0) or increase(ddp_sentinel_rollbacks_total[30m])) > 0
+          )
+        instant: true
+        range: false
+    - refId: firing
+      datasourceUid: __expr__
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: firing
+        type: threshold
+        expression: query
+        conditions:
+        - evaluator:
+            type: gt
+            params:
+            - 0
+    noDataState: OK
+    execErrState: Error
+    for: 0s
+    labels:
+      severity: warning
+    annotations:
+      summary: '{{ with .Labels.namespace }}{{ . }}/{{ end }}{{ .Labels.job }}{{ with .Labels.textfile }} ({{ . }}){{ end }} was rolled back'
+      description: In the last 30 minutes the weights and the optimizer's state went back to a good copy, and the job went on. The cause may still be there. The job's output gives it, after 'rolled back to step'.
+      runbook_url: docs/alerts.md#ddpsentinelrolledback
+  - uid: ddp-sentinel-0f0aa82a5884
+    title: DdpSentinelNoRollbackCopy
+    condition: firing
+    data:
+    - refId: query
+      datasourceUid: prometheus
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: query
+        expr: |-
+          group by (cluster, namespace, job, textfile) (
+          (ddp_sentinel_rollback_copy_bytes == 0)
+          and on (cluster, namespace, job, textfile, instance, rank) changes(ddp_sentinel_steps_total[15m]) > 0
+          )
+        instant: true
+        range: false
+    - refId: firing
+      datasourceUid: __expr__
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: firing
+        type: threshold
+        expression: query
+        conditions:
+        - evaluator:
+            type: gt
+            params:
+            - 0
+    noDataState: OK
+    execErrState: Error
+    for: 15m
+    labels:
+      severity: warning
+    annotations:
+      summary: '{{ with .Labels.namespace }}{{ . }}/{{ end }}{{ .Labels.job }}{{ with .Labels.textfile }} ({{ . }}){{ end }} has no copy to roll back to'
+      description: rollback_every is set, but the job has kept no good copy for 15 minutes. Bad weights would halt it.
+      runbook_url: docs/alerts.md#ddpsentinelnorollbackcopy
   - uid: ddp-sentinel-afc8839829c8
     title: DdpSentinelWeightsNotUpdating
     condition: firing
@@ -261,6 +432,173 @@ groups:
       summary: '{{ with .Labels.namespace }}{{ . }}/{{ end }}{{ .Labels.job }}{{ with .Labels.textfile }} ({{ . }}){{ end }} has a loss scale under 1'
       description: Gradients overflow even unscaled, so GradScaler keeps backing off. The job halts when it reaches min_scale.
       runbook_url: docs/alerts.md#ddpsentinellossscalecollapsing
+  - uid: ddp-sentinel-5745fbedadfa
+    title: DdpSentinelDiverging
+    condition: firing
+    data:
+    - refId: query
+      datasourceUid: prometheus
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: query
+        expr: |-
+          group by (cluster, namespace, job, textfile) (
+          avg by (cluster, namespace, job, textfile) (
+          (ddp_sentinel_diverging)
+          and on (cluster, namespace, job, textfile, instance, rank) changes(ddp_sentinel_steps_total[15m]) > 0
+          ) > 0.5
+          )
+        instant: true
+        range: false
+    - refId: firing
+      datasourceUid: __expr__
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: firing
+        type: threshold
+        expression: query
+        conditions:
+        - evaluator:
+            type: gt
+            params:
+            - 0
+    noDataState: OK
+    execErrState: Error
+    for: 0s
+    labels:
+      severity: warning
+    annotations:
+      summary: '{{ with .Labels.namespace }}{{ . }}/{{ end }}{{ .Labels.job }}{{ with .Labels.textfile }} ({{ . }}){{ end }} is diverging'
+      description: The loss, the gradients or the weights have run away and have not come back. The job's output gives the last good step, after 'the run is diverging'.
+      runbook_url: docs/alerts.md#ddpsentineldiverging
+  - uid: ddp-sentinel-22b57c598bf2
+    title: DdpSentinelSpikingOften
+    condition: firing
+    data:
+    - refId: query
+      datasourceUid: prometheus
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: query
+        expr: |-
+          group by (cluster, namespace, job, textfile) (
+          (increase(ddp_sentinel_spikes_total[1h]) >= 5)
+          / increase(ddp_sentinel_steps_total[1h]) > 0.01
+          )
+        instant: true
+        range: false
+    - refId: firing
+      datasourceUid: __expr__
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: firing
+        type: threshold
+        expression: query
+        conditions:
+        - evaluator:
+            type: gt
+            params:
+            - 0
+    noDataState: OK
+    execErrState: Error
+    for: 5m
+    labels:
+      severity: warning
+    annotations:
+      summary: '{{ with .Labels.namespace }}{{ . }}/{{ end }}{{ .Labels.job }}{{ with .Labels.textfile }} ({{ . }}){{ end }} spikes in over 1% of its steps'
+      description: In the last hour the loss or the gradient norm stood far over its mean at least 5 times, and in more than one step in a hundred.
+      runbook_url: docs/alerts.md#ddpsentinelspikingoften
+  - uid: ddp-sentinel-3559464d456d
+    title: DdpSentinelDrifting
+    condition: firing
+    data:
+    - refId: query
+      datasourceUid: prometheus
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: query
+        expr: |-
+          group by (cluster, namespace, job, textfile) (
+          (ddp_sentinel_drifting == 1)
+          and on (cluster, namespace, job, textfile, instance, rank) changes(ddp_sentinel_steps_total[15m]) > 0
+          unless on (cluster, namespace, job, textfile) max_over_time(ddp_sentinel_halted[15m]) == 1
+          )
+        instant: true
+        range: false
+    - refId: firing
+      datasourceUid: __expr__
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: firing
+        type: threshold
+        expression: query
+        conditions:
+        - evaluator:
+            type: gt
+            params:
+            - 0
+    noDataState: OK
+    execErrState: Error
+    for: 2m
+    labels:
+      severity: critical
+    annotations:
+      summary: '{{ with .Labels.namespace }}{{ . }}/{{ end }}{{ .Labels.job }}{{ with .Labels.textfile }} ({{ . }}){{ end }} trains replicas that differ'
+      description: The ranks no longer hold the same weights, and the job is going on. Its drift incident names the odd ranks, the parameters and the cause.
+      runbook_url: docs/alerts.md#ddpsentineldrifting
+  - uid: ddp-sentinel-ec237515a64f
+    title: DdpSentinelStalled
+    condition: firing
+    data:
+    - refId: query
+      datasourceUid: prometheus
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: query
+        expr: |-
+          group by (cluster, namespace, job, textfile) (
+          (ddp_sentinel_stalled == 1)
+          and on (cluster, namespace, job, textfile, instance, rank) changes(ddp_sentinel_steps_total[15m]) > 0
+          )
+        instant: true
+        range: false
+    - refId: firing
+      datasourceUid: __expr__
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: firing
+        type: threshold
+        expression: query
+        conditions:
+        - evaluator:
+            type: gt
+            params:
+            - 0
+    noDataState: OK
+    execErrState: Error
+    for: 0s
+    labels:
+      severity: warning
+    annotations:
+      summary: '{{ with .Labels.namespace }}{{ . }}/{{ end }}{{ .Labels.job }}{{ with .Labels.textfile }} ({{ . }}){{ end }} has weights that do not learn'
+      description: 'Gradients vanish in fp16, or 16-bit weights round their updates away. The job''s output names the parameters and the cure: search it for ''underflow in fp16'' or ''did not move''.'
+      runbook_url: docs/alerts.md#ddpsentinelstalled
   - uid: ddp-sentinel-a0a3a1d10938
     title: DdpSentinelHeadroomLow
     condition: firing
@@ -317,8 +655,10 @@ groups:
         refId: query
         expr: |-
           group by (cluster, namespace, job, textfile, rank) (
-          ((sum by (cluster, namespace, job, textfile, rank) (((last_over_time(ddp_sentinel_blamed_total[6h]) unless last_over_time(ddp_sentinel_blamed_total[1h] offset 6h) unless resets(ddp_sentinel_blamed_total[6h]) > 0) or increase(ddp_sentinel_blamed_total[6h])))) >= 3)
-          / on (cluster, namespace, job, textfile) group_left () sum by (cluster, namespace, job, textfile) (((last_over_time(ddp_sentinel_blamed_total[6h]) unless last_over_time(ddp_sentinel_blamed_total[1h] offset 6h) unless resets(ddp_sentinel_blamed_total[6h]) > 0) or increase(ddp_sentinel_blamed_total[6h]))) >= 0.75
+          ((sum by (cluster, namespace, job, textfile, rank) (((last_over_time(ddp_sentinel_blamed_total{kind!="drift"}[6h]) unless last_over_time(ddp_sentinel_blamed_total{kind!="drift"}[1h] offset 6h) unless resets(ddp_sentinel_blamed_total{kind!="drift"}[6h]) > 0) or increase(ddp_sentinel_blamed_total{kind!="drift"}[6h])))) >= 20
+          or (sum by (cluster, namespace, job, textfile, rank) (((last_over_time(ddp_sentinel_blamed_total{kind!="drift"}[6h]) unless last_over_time(ddp_sentinel_blamed_total{kind!="drift"}[1h] offset 6h) unless resets(ddp_sentinel_blamed_total{kind!="drift"}[6h]) > 0) or increase(ddp_sentinel_blamed_total{kind!="drift"}[6h])))) >= 3
+          unless on (cluster, namespace, job, textfile) ((last_over_time(ddp_sentinel_dropped_steps_total[6h]) unless last_over_time(ddp_sentinel_dropped_steps_total[1h] offset 6h) unless resets(ddp_sentinel_dropped_steps_total[6h]) > 0) or increase(ddp_sentinel_dropped_steps_total[6h])) > 0)
+          / on (cluster, namespace, job, textfile) group_left () sum by (cluster, namespace, job, textfile) (((last_over_time(ddp_sentinel_blamed_total{kind!="drift"}[6h]) unless last_over_time(ddp_sentinel_blamed_total{kind!="drift"}[1h] offset 6h) unless resets(ddp_sentinel_blamed_total{kind!="drift"}[6h]) > 0) or increase(ddp_sentinel_blamed_total{kind!="drift"}[6h]))) >= 0.75
           and on (cluster, namespace, job, textfile) count by (cluster, namespace, job, textfile) (group by (cluster, namespace, job, textfile, rank) (last_over_time(ddp_sentinel_rank_info[6h]))) > 1
           )
         instant: true
@@ -360,11 +700,17 @@ groups:
         expr: |-
           group by (cluster, host) (
           ((sum by (cluster, namespace, job, textfile, host) (
-          sum by (cluster, namespace, job, textfile, instance, rank) (((last_over_time(ddp_sentinel_blamed_total[6h]) unless last_over_time(ddp_sentinel_blamed_total[1h] offset 6h) unless resets(ddp_sentinel_blamed_total[6h]) > 0) or increase(ddp_sentinel_blamed_total[6h])))
+          sum by (cluster, namespace, job, textfile, instance, rank) (((last_over_time(ddp_sentinel_blamed_total{kind!="drift"}[6h]) unless last_over_time(ddp_sentinel_blamed_total{kind!="drift"}[1h] offset 6h) unless resets(ddp_sentinel_blamed_total{kind!="drift"}[6h]) > 0) or increase(ddp_sentinel_blamed_total{kind!="drift"}[6h])))
           * on (cluster, namespace, job, textfile, instance, rank) group_right ()
           group by (cluster, namespace, job, textfile, instance, rank, host, pod) (last_over_time(ddp_sentinel_rank_info[6h]))
-          )) >= 3)
-          / on (cluster, namespace, job, textfile) group_left () sum by (cluster, namespace, job, textfile) (((last_over_time(ddp_sentinel_blamed_total[6h]) unless last_over_time(ddp_sentinel_blamed_total[1h] offset 6h) unless resets(ddp_sentinel_blamed_total[6h]) > 0) or increase(ddp_sentinel_blamed_total[6h]))) >= 0.75
+          )) >= 20
+          or (sum by (cluster, namespace, job, textfile, host) (
+          sum by (cluster, namespace, job, textfile, instance, rank) (((last_over_time(ddp_sentinel_blamed_total{kind!="drift"}[6h]) unless last_over_time(ddp_sentinel_blamed_total{kind!="drift"}[1h] offset 6h) unless resets(ddp_sentinel_blamed_total{kind!="drift"}[6h]) > 0) or increase(ddp_sentinel_blamed_total{kind!="drift"}[6h])))
+          * on (cluster, namespace, job, textfile, instance, rank) group_right ()
+          group by (cluster, namespace, job, textfile, instance, rank, host, pod) (last_over_time(ddp_sentinel_rank_info[6h]))
+          )) >= 3
+          unless on (cluster, namespace, job, textfile) ((last_over_time(ddp_sentinel_dropped_steps_total[6h]) unless last_over_time(ddp_sentinel_dropped_steps_total[1h] offset 6h) unless resets(ddp_sentinel_dropped_steps_total[6h]) > 0) or increase(ddp_sentinel_dropped_steps_total[6h])) > 0)
+          / on (cluster, namespace, job, textfile) group_left () sum by (cluster, namespace, job, textfile) (((last_over_time(ddp_sentinel_blamed_total{kind!="drift"}[6h]) unless last_over_time(ddp_sentinel_blamed_total{kind!="drift"}[1h] offset 6h) unless resets(ddp_sentinel_blamed_total{kind!="drift"}[6h]) > 0) or increase(ddp_sentinel_blamed_total{kind!="drift"}[6h]))) >= 0.75
           and on (cluster, namespace, job, textfile) count by (cluster, namespace, job, textfile) (group by (cluster, namespace, job, textfile, host) (last_over_time(ddp_sentinel_rank_info[6h]))) > 1
           or
           sum by (cluster, host) (

@@ -56,6 +56,21 @@ RANK_2 = {**JOB, "rank": "2", "host": "b"}
 HALT_BY_2 = {"train halted: rank 2 on b is to blame": RANK_2}
 BAD_STEP_BY_2 = {"train had a non-finite step: rank 2 on b is to blame": RANK_2}
 UNPROTECTED = {"train is not fully protected": JOB}
+NOTHING_WATCHED = {"train runs with nothing watched": JOB}
+UP_FOR_LONG = node("a", "host_available_memory_bytes", "1+1x90") | node("b", "host_available_memory_bytes", "1+1x90")
+UPDATED_UNWATCHED = rank(2, "unprotected_total", "0x4 1x85")
+DRIFTING = {"train trains replicas that differ": JOB}
+
+
+def drop(number, values):
+    """Every rank counts the step and the incident, and the culprit alone its micro-batch and its blame."""
+    counts = rank(0, "dropped_steps_total", values) | node("a", "incidents_total", values, kind="non_finite")
+    return counts | blamed(number, values) | rank(number, "dropped_micro_batches_total", values)
+
+
+def skips(values, by_scaler="0x60"):
+    return rank(0, "skipped_steps_total", values) | rank(0, "scaler_backoffs_total", by_scaler)
+
 
 CASES = [
     Case(
@@ -114,6 +129,34 @@ CASES = [
         job() | node("a", "incidents_total", "0x4 1x55", kind="non_finite"),
         {"train had a non-finite step: no rank is named": JOB},
     ),
+    Case("NonFiniteStep", "one drop", job() | drop(2, "0x4 1x55") | skips("0x60")),
+    Case("NonFiniteStep", "a drop before the first scrape", job() | drop(2, "1x60") | skips("0x60")),
+    Case(
+        "NonFiniteStep",
+        "drops all the time, beside GradScaler's back-offs",
+        job() | drop(2, "0+9x60") | skips("0+1x60", by_scaler="0+1x60"),
+    ),
+    Case(
+        "NonFiniteStep",
+        "a job that drops has to skip a step",
+        job() | drop(2, "0+9x60") | skips("0x29 1x30"),
+        BAD_STEP_BY_2,
+        minute=35,
+    ),
+    Case("NonFiniteStep", "a job that drops halts", job() | drop(2, "0+9x5") | halted("0x4 1"), BAD_STEP_BY_2),
+    Case(
+        "NonFiniteStep",
+        "a job that drops has a NaN in evaluation",
+        job() | drop(2, "0+9x60") | rank(2, "non_finite_evaluations_total", "0x4 1x55"),
+        BAD_STEP_BY_2,
+    ),
+    Case(
+        "NonFiniteStep",
+        "it is another job that drops",
+        job() | blamed(2, "0x4 1x55") | rank(2, "dropped_steps_total", "0+9x60", job="other"),
+        BAD_STEP_BY_2,
+    ),
+    Case("NonFiniteStep", "only a drift", job() | blamed(2, "0x4 1x55", "drift")),
     Case("NonFiniteStep", "only a spike", job() | blamed(2, "0x60") | blamed(2, "0x4 1x55", "spike")),
     Case(
         "Unprotected",
@@ -125,6 +168,46 @@ CASES = [
     Case("Unprotected", "once, before the first scrape", rank(2, "unprotected_total", "1x60"), UNPROTECTED),
     Case(
         "Unprotected", "only a report failed", rank(2, "unprotected_total", "0x60") | rank(2, "errors_total", "0+1x60")
+    ),
+    Case(
+        "NothingWatched",
+        "an update that nothing watched",
+        UP_FOR_LONG | node("a", "watched", "0x90") | node("b", "watched", "0x90") | UPDATED_UNWATCHED,
+        NOTHING_WATCHED,
+    ),
+    Case(
+        "NothingWatched",
+        "it trained before the first scrape",
+        UP_FOR_LONG | node("b", "watched", "0x90") | rank(2, "unprotected_total", "1x90"),
+        NOTHING_WATCHED,
+    ),
+    Case(
+        "NothingWatched",
+        "no rank is heard for over an hour",
+        UP_FOR_LONG | node("a", "watched", "0x90"),
+        NOTHING_WATCHED,
+        minute=66,
+    ),
+    Case(
+        "NothingWatched",
+        "fifty minutes to start",
+        UP_FOR_LONG | node("b", "watched", "0x50 1x40") | rank(2, "unprotected_total", "0x90"),
+    ),
+    Case(
+        "NothingWatched",
+        "two short starts, an hour apart",
+        UP_FOR_LONG | node("b", "watched", "0x10 stale _x45 0x20 1x10"),
+    ),
+    Case("NothingWatched", "a warm-up step", UP_FOR_LONG | node("b", "watched", "0x7 1x80") | UPDATED_UNWATCHED),
+    Case(
+        "NothingWatched",
+        "another node of the job does the training",
+        UP_FOR_LONG | node("a", "watched", "0 1x89") | node("b", "watched", "0x90") | UPDATED_UNWATCHED,
+    ),
+    Case(
+        "NothingWatched",
+        "an old push",
+        node("b", "host_available_memory_bytes", "7x90") | node("b", "watched", "0x90") | UPDATED_UNWATCHED,
     ),
     Case(
         "SkippingOften",
@@ -139,6 +222,37 @@ CASES = [
         "GradScaler's warm-up in a slow job",
         rank(2, "steps_total", "0+5x60") | rank(2, "skipped_steps_total", "0 5 10x58"),
     ),
+    Case(
+        "DroppingOften",
+        "a rank loses a micro-batch in every other step",
+        STEPPING | drop(2, "0+50x60"),
+        {"train drops many micro-batches": JOB},
+        minute=20,
+    ),
+    Case(
+        "DroppingOften",
+        "most steps of a large job drop, and each rank loses little",
+        STEPPING | rank(2, "dropped_steps_total", "0+60x60") | rank(2, "dropped_micro_batches_total", "0+10x60"),
+    ),
+    Case("DroppingOften", "one bad stretch of data", STEPPING | drop(2, "0x4 80+80x4 400x50")),
+    Case("DroppingOften", "a few in a very slow job", rank(2, "steps_total", "0+0.5x60") | drop(2, "0+0.2x60")),
+    Case(
+        "RolledBack",
+        "every rank counts the one rollback",
+        rank(0, "rollbacks_total", "0x4 1x55") | rank(2, "rollbacks_total", "0x4 1x55"),
+        {"train was rolled back": JOB},
+    ),
+    Case("RolledBack", "before the first scrape", rank(2, "rollbacks_total", "1x60"), {"train was rolled back": JOB}),
+    Case("RolledBack", "only copies", rank(2, "rollbacks_total", "0x60") | rank(2, "rollback_copy_step", "0+100x60")),
+    Case(
+        "NoRollbackCopy",
+        "a host lacks the memory",
+        STEPPING | rank(2, "rollback_copy_bytes", "0x60"),
+        {"train has no copy to roll back to": JOB},
+        minute=20,
+    ),
+    Case("NoRollbackCopy", "the first copy comes late", STEPPING | rank(2, "rollback_copy_bytes", "0x9 4096x50")),
+    Case("NoRollbackCopy", "an old push", ENDED_LONG_AGO | rank(2, "rollback_copy_bytes", "0x60")),
     Case(
         "WeightsNotUpdating",
         "every step is skipped",
@@ -155,6 +269,56 @@ CASES = [
     ),
     Case("LossScaleCollapsing", "routine back-offs", STEPPING | rank(2, "loss_scale", "65536 64 128 64x30")),
     Case("LossScaleCollapsing", "no scaler", STEPPING | rank(2, "loss_scale", "1x30")),
+    Case(
+        "Diverging",
+        "the run turns on every rank",
+        STEPPING
+        | rank(3, "steps_total", "0+100x60")
+        | rank(2, "diverging", "0x9 1x30")
+        | rank(3, "diverging", "0x9 1x30"),
+        {"train is diverging": JOB},
+    ),
+    Case(
+        "Diverging",
+        "one rank of two reads a bad shard",
+        STEPPING | rank(3, "steps_total", "0+100x60") | rank(2, "diverging", "0x9 1x30") | rank(3, "diverging", "0x40"),
+    ),
+    Case("Diverging", "an old push", ENDED_LONG_AGO | rank(2, "diverging", "1x60")),
+    Case(
+        "SpikingOften",
+        "one step in fifty",
+        STEPPING | rank(2, "spikes_total", "0+2x60"),
+        {"train spikes in over 1% of its steps": JOB},
+    ),
+    Case("SpikingOften", "one in a slow job", rank(2, "steps_total", "0+1x60") | rank(2, "spikes_total", "0x4 1x55")),
+    Case("SpikingOften", "many in a fast job", rank(2, "steps_total", "0+1000x60") | rank(2, "spikes_total", "0+1x60")),
+    Case(
+        "Drifting",
+        "one rank alone knows of it",
+        STEPPING | rank(3, "steps_total", "0+100x60") | rank(2, "drifting", "0x4 1x55") | rank(3, "drifting", "0x60"),
+        DRIFTING,
+    ),
+    Case(
+        "Drifting",
+        "every rank knows of it",
+        STEPPING | rank(0, "steps_total", "0+100x60") | rank(2, "drifting", "1x60") | rank(0, "drifting", "1x60"),
+        DRIFTING,
+    ),
+    Case(
+        "Drifting",
+        "it halts the job, which pages by itself",
+        rank(2, "steps_total", "0+100x5 500x50") | rank(2, "drifting", "0x4 1x55") | node("a", "halted", "0x5 1x54"),
+    ),
+    Case("Drifting", "the loop mends it at once", STEPPING | rank(2, "drifting", "0x4 1 0x50")),
+    Case("Drifting", "an old push", ENDED_LONG_AGO | rank(2, "drifting", "1x60")),
+    Case(
+        "Stalled",
+        "one rank holds the stuck weights",
+        STEPPING | rank(3, "steps_total", "0+100x60") | rank(2, "stalled", "0x4 1x55") | rank(3, "stalled", "0x60"),
+        {"train has weights that do not learn": JOB},
+    ),
+    Case("Stalled", "learning", STEPPING | rank(2, "stalled", "0x60")),
+    Case("Stalled", "an old push", ENDED_LONG_AGO | rank(2, "stalled", "1x60")),
     Case(
         "HeadroomLow",
         "fp16 without a scaler",
@@ -183,6 +347,14 @@ CASES = [
         job() | blamed(2, "0 1 0 1 0 1"),
         {"train: rank 2 is blamed again and again": {**JOB, "rank": "2"}},
     ),
+    Case(
+        "RankBlamedRepeatedly",
+        "nearly all that a job drops is one rank's",
+        job() | drop(2, "0+3x30") | blamed(0, "0x8 1x30"),
+        {"train: rank 2 is blamed again and again": {**JOB, "rank": "2"}},
+    ),
+    Case("RankBlamedRepeatedly", "the first few drops are one rank's", job() | drop(2, "0+1x5 5x30")),
+    Case("RankBlamedRepeatedly", "the same drift in three attempts", job() | blamed(2, "0+1x3 3x30", "drift")),
     Case("RankBlamedRepeatedly", "twice", job() | blamed(2, "0 1 2x30")),
     Case("RankBlamedRepeatedly", "bad data on all ranks", job() | blamed(0, "0+1x30") | blamed(2, "0+1x30")),
     Case("RankBlamedRepeatedly", "a job of one rank", rank(0, "rank_info", "1x30", host="a") | blamed(0, "0+1x30")),
@@ -198,6 +370,18 @@ CASES = [
         verdicts("first", "b", "device") | verdicts("second", "b", "unreproducible"),
         {"Host b is blamed again and again": {"host": "b"}},
         minute=30,
+    ),
+    Case("HostBlamedRepeatedly", "the first few drops are one host's", job() | drop(2, "0+1x5 5x30")),
+    Case(
+        "HostBlamedRepeatedly",
+        "a job that drops accuses one machine twice",
+        job() | drop(2, "0 1 2x30") | node("b", "verdicts_total", "0 1 2x30", verdict="device"),
+        {"Host b is blamed again and again": {"host": "b"}},
+    ),
+    Case(
+        "HostBlamedRepeatedly",
+        "a drift of a host's ranks",
+        job() | blamed(2, "0 2", "drift") | blamed(3, "0 2", "drift"),
     ),
     Case("HostBlamedRepeatedly", "bad data on both hosts", job() | blamed(0, "0+1x30") | blamed(2, "0+1x30")),
     Case("HostBlamedRepeatedly", "two machines", verdicts("first", "a", "device") | verdicts("second", "b", "device")),

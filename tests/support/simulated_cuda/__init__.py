@@ -13,14 +13,15 @@ What it shows:
 - A bad index, or a NaN in binary cross-entropy, is a device-side assert, after which every launch and sync fails.
   The one in binary cross-entropy surfaces late, and that of a bad index surfaces at once.
 - NCCL takes only CUDA tensors. Neither a collective nor its `wait()` blocks the host, but a sync of a stream that
-  waits for the collective does.
+  waits for the collective does, and that stream's `query()` is false.
+- A CUDA graph that is captured by hand replays its ops into the same memory, and runs no Python of the job's.
 
 What it cannot show:
 
 - Timing, and races between streams: a kernel runs as it is launched, and events and Works always report completion.
 - The exact place where a host blocks: a kernel that reads a collective's output waits for it, where CUDA would queue.
 - CUDA's own arithmetic, cuDNN, fused attention, Triton, Inductor's GPU code, and ops that have no CPU kernel.
-- CUDA graphs, the caching allocator and its fragmentation, and the memory that a kernel uses as workspace.
+- Graph pools, the caching allocator and its fragmentation, and the memory that a kernel uses as workspace.
 - NCCL itself, with its watchdog, and its `reduce`, `gather` and `scatter`.
 
 `native/` holds the extension, `build` compiles and caches it, and `startup/` fits it into torch as torch is imported.

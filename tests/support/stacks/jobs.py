@@ -7,10 +7,14 @@ from pathlib import Path
 
 from ddp_sentinel import Incident
 from tests.support.launch import Job
+from tests.support.proof import without_proof
 from tests.support.stacks.scenario import BAD_INDEX, FAULTY, HEALTHY, MARK, ROLLED_BACK
 
 ROOT = Path(__file__).resolve().parents[3]
 LAUNCH_SECONDS = 900
+OFFLINE = {"HF_HUB_OFFLINE": 1, "HF_HUB_DISABLE_TELEMETRY": 1}
+"""TRL reports each trainer that is built."""
+_ONE_PROCESS = {"python": [], "ddp-sentinel": ["exec", "--", "python"]}
 
 
 @dataclasses.dataclass
@@ -24,9 +28,11 @@ class Outcome:
 class Launch:
     def __init__(self, folder, program, ranks, jobs):
         self._folder, self._ranks = folder, ranks
-        arguments = ["--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", ranks]
+        arguments = _ONE_PROCESS.get(program, ["--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", ranks])
         # A loaded machine must not cut a diagnosis short.
         variables = {"PYTHONPATH": ROOT, "DDP_SENTINEL_DIAGNOSE_SECONDS": 600}
+        if any(job.startswith("post_training.") for job in jobs):
+            variables |= OFFLINE
         launcher = Job(
             folder, "launcher.log", program, [*arguments, "-m", "tests.support.stacks.worker", *jobs], variables
         )
@@ -64,7 +70,7 @@ def assert_same_end(watched, reference, parts=("weights", "random", "keys", "ste
 def assert_unharmed(watched, reference):
     assert any(rank["steps"] >= 3 for rank in reference.ranks)
     assert_same_end(watched, reference)
-    assert not watched.incidents and "ddp-sentinel:" not in watched.log, watched.log
+    assert not watched.incidents and "ddp-sentinel:" not in without_proof(watched.log), watched.log
 
 
 def assert_blames_the_reader(watched, reference):
@@ -75,7 +81,8 @@ def assert_blames_the_reader(watched, reference):
     (incident,) = watched.incidents
     assert (incident.step, incident.kind, incident.action) == (bad_step, "non_finite", "skipped"), watched.log
     assert [culprit.rank for culprit in incident.culprits] == readers, watched.log
-    assert (watched.log.count("ddp-sentinel:"), watched.log.count("ddp-sentinel: diagnosing")) == (2, 1), watched.log
+    told = without_proof(watched.log)
+    assert (told.count("ddp-sentinel:"), told.count("ddp-sentinel: diagnosing")) == (2, 1), watched.log
     return incident.culprits
 
 

@@ -57,21 +57,28 @@ class Scenario:
         if self.mode == ROLLED_BACK:
             self._losses.append(loss.detach())
 
+    def training_starts(self, model):
+        """For a run whose first step may be the bad one."""
+        self._before = [_local(tensor).clone() for tensor in _state_of(model)] if self.mode == ROLLED_BACK else None
+
     def step_ended(self, model, optimizer, group=None):
         if self.mode == ROLLED_BACK:
             moments = [value for state in optimizer.state.values() for value in state.values()]
             self._roll_back_if_bad(_state_of(model) + [m for m in moments if torch.is_tensor(m)], group)
+            if self.rolled_back == [0] == [self.steps]:
+                optimizer.state.clear()
         self.steps += 1
 
     def _roll_back_if_bad(self, tensors, group):
         bad = torch.tensor(int(not all(map(_is_finite, tensors + self._losses))))
         self._losses.clear()
-        dist.all_reduce(bad, group=group)
+        if dist.is_initialized():
+            dist.all_reduce(bad, group=group)
         if not bad:
             self._before = [_local(tensor).clone() for tensor in tensors]
             return
         self.rolled_back.append(self.steps)
-        for tensor, before in zip(tensors, self._before, strict=True):
+        for tensor, before in zip(tensors, self._before, strict=self.steps > 0):
             _local(tensor).copy_(before)
 
     def result(self, modules):

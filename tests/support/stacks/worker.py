@@ -29,7 +29,7 @@ def function_of(job):
 
 
 def run(job):
-    rank, world = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    rank, world = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     folder = Path(job.replace(":", "-")).absolute()
     folder.mkdir(exist_ok=True)
     os.chdir(folder)
@@ -37,12 +37,15 @@ def run(job):
     os.dup2(log, 1)
     os.dup2(log, 2)
     os.environ["DDP_SENTINEL_OUT_DIR"] = str(folder / "incidents")
-    dist.init_process_group("gloo", f"file://{folder}/store", datetime.timedelta(seconds=JOB_SECONDS / 2), world, rank)
+    if "RANK" in os.environ:
+        timeout = datetime.timedelta(seconds=JOB_SECONDS / 2)
+        dist.init_process_group("gloo", f"file://{folder}/store", timeout, world, rank)
     torch.manual_seed(0)
     scenario = Scenario(job.partition(":")[2])
     result = scenario.result(function_of(job)(scenario))
     (folder / f"result{rank}.json").write_text(json.dumps(result))
-    dist.barrier()
+    if dist.is_initialized():
+        dist.barrier()
 
 
 def run_and_exit(job):

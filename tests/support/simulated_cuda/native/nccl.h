@@ -69,6 +69,11 @@ class Transfer {
   WorkPointer start(bool is_async) {
     auto pending = std::make_shared<Pending>();
     for (const Tensor& output : outputs_) pending->outputs.push_back(output.storage().unsafeGetStorageImpl());
+    // Gloo's Works hold the copies, which must be freed once the collective has finished.
+    std::vector<c10::weak_intrusive_ptr<c10d::Work>> watched(works_.begin(), works_.end());
+    pending->has_arrived = [watched] {
+      return std::ranges::all_of(watched, [](auto& weak) { auto work = weak.lock(); return !work || work->isCompleted(); });
+    };
     pending->finish = [works = works_, deliveries = deliveries_, kept_alive = copies_] {
       for (auto& work : works) work->wait();
       for (auto& [target, source] : deliveries) target.copy_(source.reshape(target.sizes()));

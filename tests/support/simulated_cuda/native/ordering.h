@@ -30,6 +30,7 @@ struct WithoutGil {
 struct Pending {
   std::vector<const c10::StorageImpl*> outputs;
   std::vector<c10::Stream> waiting_streams;
+  std::function<bool()> has_arrived;
   std::function<void()> finish;
   std::mutex finishing;
 };
@@ -44,6 +45,11 @@ class PendingCollectives {
   void hold_up(c10::Stream stream, Pending& pending) {
     std::lock_guard<std::mutex> lock(mutex_);
     pending.waiting_streams.push_back(stream);
+  }
+
+  bool holds_up(c10::Stream stream) {
+    std::lock_guard<std::mutex> lock(mutex_);
+    return std::ranges::any_of(all_, [&](auto& p) { return contains(p->waiting_streams, stream) && !p->has_arrived(); });
   }
 
   void finish_writes_to(const c10::Storage& storage) {

@@ -42,7 +42,7 @@ class DeviceGuardImpl final : public c10::impl::DeviceGuardImplInterface {
   void destroyEvent(void* event, c10::DeviceIndex) const noexcept override { delete static_cast<c10::Stream*>(event); }
   void block(void*, const c10::Stream&) const override {}
   bool queryEvent(void*) const override { return true; }
-  bool queryStream(const c10::Stream&) const override { return true; }
+  bool queryStream(const c10::Stream& stream) const override { return !collectives.holds_up(stream); }
 
   void synchronizeEvent(void* event) const override {
     if (event) synchronize(*static_cast<c10::Stream*>(event), /*for_event=*/true);

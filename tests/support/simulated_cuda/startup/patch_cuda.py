@@ -6,6 +6,8 @@ import types
 import _simulated_cuda as native
 import torch
 from torch import accelerator
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 _SYNC_DEBUG_MODES = {"default": 0, "warn": 1, "error": 2}
 _MODULES = torch.cuda, torch.cuda.memory, torch.cuda.random, torch.cuda.graphs, torch.cuda.streams
@@ -116,8 +118,58 @@ def _on_stream(stream):
 
 
 @replaces
+class CUDAGraph(TorchDispatchMode):
+    """Notes the ops of a capture. As on a GPU, those that write do so only in a replay."""
+
+    capturing = False
+
+    def __init__(self):
+        super().__init__()
+        self._ops = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        kwargs, schema = kwargs or {}, op._schema
+        if op is torch.ops.aten._local_scalar_dense.default and args[0].is_cuda:
+            raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
+        if op.is_view or torch.Tag.inplace_view in op.tags:
+            return op(*args, **kwargs)
+        if schema.is_mutable and any(getattr(leaf, "is_cuda", False) for leaf in tree_leaves(args)):
+            self._ops.append((op, args, kwargs, []))
+            return kwargs.get("out", args[0]) if schema.returns else None
+        result = op(*args, **kwargs)
+        if any(getattr(leaf, "is_cuda", False) for leaf in tree_leaves(result)):
+            self._ops.append((op, args, kwargs, tree_leaves(result)))
+        return result
+
+    def capture_begin(self, *args, **kwargs):
+        CUDAGraph.capturing = True
+        self.__enter__()
+
+    def capture_end(self):
+        self.__exit__(None, None, None)
+        CUDAGraph.capturing = False
+
+    def replay(self):
+        with torch._C.DisableTorchFunction(), torch._C._AutoDispatchBelowADInplaceOrView():
+            for op, args, kwargs, places in self._ops:
+                for place, result in zip(places, tree_leaves(op(*args, **kwargs)), strict=False):
+                    if torch.is_tensor(place):
+                        place.copy_(result)
+
+
+@replaces
+@contextlib.contextmanager
+def graph(cuda_graph, *args, **kwargs):
+    cuda_graph.capture_begin()
+    try:
+        yield
+    finally:
+        cuda_graph.capture_end()
+
+
+@replaces
 def is_current_stream_capturing():
-    return False
+    return CUDAGraph.capturing
 
 
 @replaces
@@ -182,3 +234,13 @@ for _module in (accelerator, accelerator.memory):
         get_memory_info=mem_get_info,
         empty_cache=empty_cache,
     )
+
+
+def _new_storage(cls, *args, device=None, **kwargs):
+    """The constructor refuses a device that torch was not built for. `deepcopy` and `torch.load` call it."""
+    if device is None or torch.device(device).type != "cuda":
+        return torch._C.StorageBase.__new__(cls, *args, device=device, **kwargs)
+    return torch.empty(args or 0, dtype=torch.uint8, device=device).untyped_storage()
+
+
+torch.UntypedStorage.__new__ = _new_storage

@@ -3,6 +3,7 @@
 import functools
 
 import accelerate
+import deepspeed  # noqa: F401  Accelerate imports it when it is installed, which would cost each job seconds.
 import peft
 import torch
 import torch.nn.functional as F
@@ -45,6 +46,9 @@ def loss_per_sample(scenario, outputs, labels, num_items_in_batch=None):
 class StepEnds(TrainerCallback):
     def __init__(self, scenario):
         self._scenario = scenario
+
+    def on_train_begin(self, args, state, control, model, **kwargs):
+        self._scenario.training_starts(model)
 
     def on_step_end(self, args, state, control, model, optimizer, **kwargs):
         self._scenario.step_ended(model, optimizer)

@@ -1,0 +1,1 @@
+"""Real runs that diverge, and real runs that only look as if they might."""
