@@ -144,12 +144,12 @@ def _follows_wrecking_update(run_up: RunUp) -> bool:
 
 def has_huge_updates(samples: Sequence[LayerSample]) -> bool:
     """Whether a layer has far outgrown its first size, and is still thrown about by each update."""
-    last = next((sample for sample in reversed(samples) if any(sizes[1] for sizes in sample.sizes.values())), None)
-    if last is None:
-        return False
-    (growths,) = _growths([samples[0], last], samples[0].step, 0, _SMALL_WEIGHTS) or [{}]
-    grown = (last.sizes[name] for name, growth in growths.items() if growth >= _WEIGHTS_JUMPED)
-    return any(update >= _HUGE_UPDATE * weights for weights, update, _ in grown)
+    for last in reversed(samples):
+        if updated := {name: sizes for name, sizes in last.sizes.items() if sizes[1]}:
+            thrown = [name for name, (weights, update, _) in updated.items() if update >= _HUGE_UPDATE * weights]
+            later = _growths([samples[0], last], samples[0].step, 0, _SMALL_WEIGHTS) if thrown else []
+            return any(growths.get(name, 0) >= _WEIGHTS_JUMPED for growths in later for name in thrown)
+    return False
 
 
 def _best_stretch_left_behind(points: list[Point], failing: Point | None) -> int | None:

@@ -7,6 +7,7 @@ import dataclasses
 import enum
 import sys
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -35,6 +36,8 @@ class _Kind(enum.Enum):
 @dataclasses.dataclass
 class _Known:
     kind: _Kind
+    forgets: weakref.ref[nn.Module]
+    """Its callback removes this record before another module can get the same id."""
     is_weighed: bool = False
     draws: dict[bool, bool] = dataclasses.field(default_factory=dict)
     """Whether it draws from Python's or NumPy's generator, in each mode. Their state is slow to copy."""
@@ -46,8 +49,8 @@ class ModuleHooks:
     ) -> None:
         """`on_part` gets each part of a watched model that is called from outside that model."""
         self._recorder, self._probes, self._on_part = recorder, probes, on_part
-        self.known: Any = WeakIdKeyDictionary()
-        """Clear it when the watched models change."""
+        self.known: dict[int, _Known] = {}
+        """By id, since a weak dictionary costs 12 calls to read. Clear it when the watched models change."""
         self._weighed: Any = WeakIdKeyDictionary()
 
     @untraced
@@ -58,8 +61,9 @@ class ModuleHooks:
             self._recorder.want(self._recorder.wanted)  # A recorder that stopped inside an op can leave only now.
             return
         with console.best_effort("recording a module's call"):
-            if (known := self.known.get(module)) is None:
-                known = self.known[module] = _Known(self._classify(module))
+            if (known := self.known.get(key := id(module))) is None:
+                forgets = weakref.ref(module, lambda _: self.known.pop(key, None))
+                known = self.known[key] = _Known(self._classify(module), forgets)
             if known.kind is not _Kind.OPEN:
                 self._enter(module, known, args, id(sys._getframe(1)))
 

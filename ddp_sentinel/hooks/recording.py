@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.utils.hooks import RemovableHandle
 
 from ddp_sentinel.compat import private
 from ddp_sentinel.compat.compiler import untraced
@@ -26,14 +27,21 @@ def install(recorder: LoopRecorder, modules: ModuleHooks, patches: Patches, on_c
         """nn.Transformer's fused kernels are off under any mode, which would change a frozen teacher's bits."""
         return recorder.unrecorded(_has_torch_function, tensors)
 
-    def patch_while_live(live: Patches) -> None:
-        live.on_undo(register_module_forward_pre_hook(modules.before).remove)
-        if torch.overrides.has_torch_function is _has_torch_function:
-            live.replace(torch.overrides, "has_torch_function", has_torch_function)
+    handles: list[RemovableHandle] = []
+
+    def switch_hooks(live: bool) -> None:
+        """This runs around every recorded entry, where `Patches` would double its cost."""
+        while handles:
+            handles.pop().remove()
+        if live:
+            handles.append(register_module_forward_pre_hook(modules.before))
+        old, new = (_has_torch_function, has_torch_function) if live else (has_torch_function, _has_torch_function)
+        if torch.overrides.has_torch_function is old:
+            torch.overrides.has_torch_function = new
 
     if register := private.find("torch.jit._builtins:_register_builtin"):
         register(has_torch_function, "aten::has_torch_function")
-    recorder.install(patches, patch_while_live)
+    recorder.install(patches, switch_hooks)
     _hide_global_hook(recorder, patches)
     _stay_out_of_exports(recorder, patches)
     _see_custom_functions(recorder, patches)

@@ -126,8 +126,8 @@ class Runtime:
         return result
 
     def _part_is_called(self, module: Any) -> None:
-        for sentinel in self.sentinels():
-            if module is sentinel._probe.inner and not (torch.is_grad_enabled() and module.training):
+        for sentinel in () if torch.is_grad_enabled() and module.training else self.sentinels():
+            if module is sentinel._probe.inner:
                 sentinel._evaluation_starts(module, ())
 
     def _may_run_unseen(self) -> None:

@@ -37,12 +37,12 @@ def encode(item: Any, value_of: Callable[[Tensor], Value], depth: int = 0) -> An
     kind = type(item)
     if kind in _ATOMS:
         return item
+    if (kind is tuple or kind is list) and depth <= _MAX_DEPTH:
+        return kind([value_of(part) if type(part) is Tensor else encode(part, value_of, depth + 1) for part in item])
     if isinstance(item, Tensor):
         return value_of(item)
     if depth > _MAX_DEPTH:
         return item
-    if kind is tuple or kind is list:
-        return kind([encode(part, value_of, depth + 1) for part in item])
     if kind is dict:
         return {key: encode(part, value_of, depth + 1) for key, part in item.items()}
     if kind is slice:

@@ -139,11 +139,11 @@ class BatchTracker:
         if len(self._in_use) > 4 * MAX_WAITING:  # A micro-batch may draw on several loaders.
             self._budget.release(self._in_use.pop(0))
 
-    def evaluate(self, lineage: tuple[Batch, ...], inputs: Any) -> None:
+    def evaluate(self, lineage: tuple[Batch, ...], inputs: list[Tensor]) -> None:
         """A forward without gradients starts. Unless training takes its batch, that goes with the next one."""
         self.last_evaluated = ()
         if self.waiting:
-            self.last_evaluated = lineage or self._holding(tensors_of(inputs))
+            self.last_evaluated = lineage or self._holding(inputs)
             for batch in self.last_evaluated or self.waiting[-1:]:
                 batch.evaluated = True
         elif self._tags:

@@ -105,9 +105,9 @@ class ForwardLog:
         if batches.waiting and batches.waiting[-1].evaluated and batches.last_evaluated == (batches.waiting[-1],):
             return  # A rollout calls the model again and again.
         lineage: dict[Batch, None] = {}
-        for value in map(self.recording.recorder.tape.find, tensors_of(inputs)):
+        for value in map(self.recording.recorder.tape.find, tensors := tensors_of(inputs)):
             lineage.update(dict.fromkeys(value.batches if value else ()))
-        batches.evaluate(tuple(lineage), inputs)
+        batches.evaluate(tuple(lineage), tensors)
 
     def add_pending(self, inputs: Any, syncs: bool, training: bool) -> None:
         recorder, batches = self.recording.recorder, self.recording.batches

@@ -83,7 +83,7 @@ class Value:
 
     def is_stale(self) -> bool:
         """Whether unrecorded code has written into the held tensor."""
-        return (held := self.held) is not None and version_of(held) != self.version
+        return self._held is not None and (held := self.held) is not None and version_of(held) != self.version
 
     @property
     def root(self) -> "Value":

@@ -45,10 +45,10 @@ class LoopRecorder(TorchFunctionMode):
         self.installed = False
         self._inputs_get_changed = False
         """A model has been seen to write into its batch, so from now on a replay needs a copy."""
-        self._live_patches = Patches()
 
-    def install(self, patches: Patches, patch_while_live: Callable[[Patches], None]) -> None:
-        self.installed, self._patch_while_live = True, patch_while_live
+    def install(self, patches: Patches, switch_hooks: Callable[[bool], None]) -> None:
+        """`switch_hooks` puts in, or takes out, the hooks that must exist only while calls are recorded."""
+        self.installed, self._switch_hooks = True, switch_hooks
         patches.on_undo(self._uninstall)
 
     def is_recording(self) -> bool:
@@ -60,7 +60,7 @@ class LoopRecorder(TorchFunctionMode):
 
     def _uninstall(self) -> None:
         self.want(False)
-        self._live_patches.undo()
+        self._switch_hooks(False)
         self.tape.clear()
         self.enabled = self.installed = False
 
@@ -116,9 +116,7 @@ class LoopRecorder(TorchFunctionMode):
             modes.insert(len(modes) - above_default, self)
         for mode in reversed(modes):
             torch._C._push_on_torch_function_stack(mode)
-        self._live_patches.undo()
-        if live:
-            self._patch_while_live(self._live_patches)
+        self._switch_hooks(live)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if kwargs is None:
@@ -220,7 +218,9 @@ class LoopRecorder(TorchFunctionMode):
             try:
                 if late_kwargs:
                     call.kwargs = self.tape.add_inputs(call, late_kwargs)
-                self._inputs_get_changed |= any(value.root.batches and value.root.is_stale() for value in call.inputs)
+                for value in call.inputs:
+                    if (root := value.root).batches and root.is_stale():
+                        self._inputs_get_changed = True
                 self.tape.finish(call, result)
             except Exception as error:
                 self._give_up(error)

@@ -44,8 +44,11 @@ class Tape:
         return entry[1] if entry is not None and entry[0]() is tensor else None
 
     def find_with_graph(self, tensor: Tensor) -> Value | None:
+        """None also for the result of a custom autograd Function of which only the insides were recorded."""
         value = self.find(tensor)
-        return None if value is None or _joined_a_graph_unseen(tensor, value) else value
+        if value is None or value.call is None or value.call.grad_enabled:
+            return value
+        return None if tensor.grad_fn is not None and value.root.written_by is None else value
 
     def _bind(self, tensor: Tensor, value: Value) -> Value:
         # A weak reference would stop torch from swapping a parameter.
@@ -166,11 +169,11 @@ class Tape:
             if (known := self.find(tensor)) is not None and known in call.inputs:
                 continue
             # A count, such as that of the tokens in all micro-batches, does not make their samples a part of this one.
-            is_count = not tensor.dim() and tensor.dtype is torch.int64 and not call.from_model
+            is_count = (is_scalar := not tensor.ndim) and tensor.dtype is torch.int64 and not call.from_model
             value = self._bind(tensor, Value(call, position, () if is_count else call.batches, call.from_model))
             if call.inputs and (aliases or (call.random is None and self._is_view_of(tensor, call))):
                 value.base = call.inputs[0].root
-            if not tensor.dim() and tensor.requires_grad:
+            if is_scalar and tensor.requires_grad:
                 self.scalars.append(scalar := tensor.detach())
                 self._bind(scalar, value)
 
@@ -216,12 +219,6 @@ class Tape:
 
     def clear(self) -> None:
         self._values, self.calls = {}, 0
-
-
-def _joined_a_graph_unseen(tensor: Tensor, value: Value) -> bool:
-    """The result of a custom autograd Function of which only the insides were recorded."""
-    made_without_graph = value.call is not None and not value.call.grad_enabled
-    return made_without_graph and value.root.written_by is None and tensor.grad_fn is not None
 
 
 def _keeps_rows(last: Call) -> bool:
