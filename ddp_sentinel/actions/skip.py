@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ddp_sentinel.compat.norms import is_finite
+from ddp_sentinel.compat.norms import is_finite, norm_of
 from ddp_sentinel.compat.tensors import local
 from ddp_sentinel.core.step import StepState
 from ddp_sentinel.probes.base import Probe
@@ -24,8 +24,10 @@ def applies_to(optimizer: Any, step: StepState, *, owns_model: bool, owns_any: b
 
 
 def with_bad_gradients(parameters: Iterable[Tensor]) -> list[Any]:
-    """Syncs with the device."""
-    return [parameter for parameter in parameters if parameter.grad is not None and not is_finite(parameter.grad)]
+    """Syncs with the device, and for each tensor only if their norm is not finite."""
+    gradients = {parameter: gradient for parameter in parameters if (gradient := parameter.grad) is not None}
+    norm = norm_of(gradients.values(), next(iter(gradients.values())).device) if gradients else None
+    return [] if norm is None or is_finite(norm) else [p for p, grad in gradients.items() if not is_finite(grad)]
 
 
 def zero_gradients(optimizer: Any) -> None:

@@ -56,14 +56,6 @@ from ddp_sentinel.report import proof
 from ddp_sentinel.report.publisher import Publisher
 
 _FAREWELL_SECONDS = 3.0
-_SIDE_BACKWARD = (
-    "a backward that missed the watched model gave other parameters of its optimizer non-finite gradients. They are "
-    "left out of the update on this rank, with no incident"
-)
-_REDUCED_BY_HAND = (
-    "a plain module is watched, and collectives ran before its update. If they reduce its gradients, a NaN is "
-    "still kept from the weights, but each rank decides alone and may blame itself: wrap the model in DDP"
-)
 
 
 class Sentinel:
@@ -446,63 +438,6 @@ class Sentinel:
     def _scaler_steps(self, scaler: Any) -> None:
         if self._current.backwards:
             self._scaler = None if self._step_scaler else scaler
-
-    def _before_update(self, *, under_scaler: bool) -> None:
-        """The last chance to stop gradients that the checks of their backward did not settle."""
-        step, protects = self._current, self.options.policy != "observe"
-        if not self._probe.runs_update and (step.backwards or step.went_round):  # Not for a step's later optimizers.
-            self._drift.before_update(self.step, self.options)
-        if (
-            self._probe.outside
-            and self._probe.outside is not self._unreduced.known_outside
-            and self.options.drift != "off"
-        ):
-            self._unreduced.warn_of_unwrapped()
-        if self._recovery.dropping.dropped and self._recovery.dropping.has_nothing_left() and not step.skip:
-            step.skip_at_update()
-        if self._forwards.unchecked or (step.went_round and self._probe.gradients()):
-            self._update_is_unreduced(protects=protects and not under_scaler)
-        elif self._forwards.pending and not step.backwards and self._probe.gradients():
-            self._updates_without_backward += 1
-            if self._updates_without_backward >= len(self._probe.optimizers):  # Several may share one backward.
-                console.lose_protection(
-                    "no backward", "an update uses gradients that no `backward()` of the model made"
-                )
-        if by_hand := bool(step.backwards) and self._probe.may_be_reduced_by_hand():
-            console.lose_protection("by hand", _REDUCED_BY_HAND)
-        if not under_scaler:
-            self._scaler = None
-        if protects and not step.skip and not under_scaler:
-            # The other ranks know nothing of such a backward, so only these parameters can be left out.
-            for parameter in with_bad_gradients(self._probe.outside) if step.has_side_backward else ():
-                parameter.grad = None
-                console.lose_protection("side backward", _SIDE_BACKWARD)
-            unsettled = step.backwards and (
-                by_hand or step.after_cleared_skip or step.has_unread_gradients or step.scaler_skips
-            )
-            if unsettled and (step.scaler_skips or self._updates.has_non_finite_gradients()):
-                step.skip_at_update()
-                if not step.is_counted:
-                    console.warn_once("late", f"step {self.step} is left out: its optimizer got non-finite gradients")
-        with console.best_effort("sampling the update"):
-            self._vitals.ranges.before_update(self.step)
-
-    def _update_is_unreduced(self, *, protects: bool) -> None:
-        """It may raise TrainingHalted, on this rank alone."""
-        step, unreduced, incident = self._current, self._unreduced, None
-        step.backwards = max(step.backwards, 1)
-        if not self._is_announced:
-            self._announce()
-        unreduced.warn(step)
-        if protects:
-            incident = unreduced.skip_if_bad(step, self._forwards.unchecked, self._context, self._skips_in_a_row)
-        if not incident and step.went_round and not step.checks and self._local.channel:
-            incident = unreduced.find_drift(self.step, self._local.channel, self._context)
-        if incident:
-            self._report_locally(incident, merge=False)
-            if incident.action == "halted":
-                self._local.announce_end(incident)
-                raise TrainingHalted(incident)
 
     def _update_was_refused(self) -> Incident | None:
         """Runs collectives. Each rank's gradients had passed the check, so it is their sum that overflowed."""

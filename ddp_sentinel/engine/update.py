@@ -13,6 +13,7 @@ from ddp_sentinel.compat import own_time
 from ddp_sentinel.compat.autograd import inside_backward
 from ddp_sentinel.compat.compiler import is_capturing
 from ddp_sentinel.core.step import Phase, StepState
+from ddp_sentinel.engine import before_update
 from ddp_sentinel.engine.backward import BackwardPass
 from ddp_sentinel.engine.sentinel import Sentinel
 from ddp_sentinel.errors import TrainingHalted
@@ -74,7 +75,7 @@ class UpdateGate:
         self._recording.recorder.want(False)
         owners, before = self._owners(optimizer), self._skipped.get(optimizer, ())
         for sentinel in owners:
-            sentinel._before_update(under_scaler=threading.get_ident() in self._in_scaler_step)
+            before_update.check(sentinel, under_scaler=threading.get_ident() in self._in_scaler_step)
         if not owners:
             self._check_stranger(optimizer)
         bad = [

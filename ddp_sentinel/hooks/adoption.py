@@ -41,7 +41,8 @@ class Adoption:
 
     def notice(self, optimizer: Any, groups: list[dict[str, Any]]) -> None:
         """The optimizer has been given these groups of parameters."""
-        self._optimizers.add(optimizer)
+        with self._lock:
+            self._optimizers.add(optimizer)
         if self._runtime.recording.replay is None:
             for probe in self._runtime.probes():
                 if type(probe) is PlainProbe:  # It may have been given a new head.
@@ -58,7 +59,8 @@ class Adoption:
             self._adopt_again()
 
     def _adopt_again(self) -> None:
-        self._adopt_owners([parameter for optimizer in self._optimizers for parameter in parameters_of(optimizer)])
+        with self._lock:
+            self._adopt_owners([held for optimizer in self._optimizers for held in parameters_of(optimizer)])
 
     def _model_freed(self) -> None:
         """Its layers may live on in another module. The collector calls this at any moment, so the search waits."""

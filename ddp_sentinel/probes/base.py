@@ -27,11 +27,16 @@ class Shard(NamedTuple):
 
     name: str
     weight: Tensor
-    gradient: Tensor | None
+    read_gradient: Callable[[], Tensor | None]
     parameter: Tensor
     """What the optimizer holds."""
     span: slice | None = None
     """Where the weight lies in `parameter`, if that is a flat one."""
+
+    @property
+    def gradient(self) -> Tensor | None:
+        """Read on demand. Other threads list shards too, and torch crashes if one reads a `.grad` as it is freed."""
+        return self.read_gradient()
 
 
 class SyncState:
@@ -169,9 +174,9 @@ class Probe:
 
     @property
     def device(self) -> torch.device:
-        if self._device is None:
-            self._device = self._find_device()
-        return self._device
+        if (known := self._device) is None:
+            known = self._device = self._find_device()
+        return known
 
     def _find_device(self) -> torch.device:
         devices = [parameter.device for parameter in self.module.parameters()]
@@ -203,9 +208,9 @@ class Probe:
 
     def parameters(self) -> list[Tensor]:
         """The tensors that an optimizer would hold, as of the last `refresh`."""
-        if self._parameters is None:
-            self._parameters = list({id(shard.parameter): shard.parameter for shard in self.shards()}.values())
-        return self._parameters
+        if (known := self._parameters) is None:  # Another thread may refresh at any moment.
+            known = self._parameters = list({id(shard.parameter): shard.parameter for shard in self.shards()}.values())
+        return known
 
     def parameter_count(self) -> int:
         """Of the whole model, as far as this rank knows it without a collective."""
@@ -384,5 +389,4 @@ def stand_in_for(parameter: Tensor, fp32: bool, patches: Patches) -> Tensor:
 
 
 def shard_of(name: str, parameter: Tensor) -> Shard:
-    gradient = parameter.grad
-    return Shard(name, local(parameter), None if gradient is None else local(gradient), parameter)
+    return Shard(name, local(parameter), lambda: None if (grad := parameter.grad) is None else local(grad), parameter)

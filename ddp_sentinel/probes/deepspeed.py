@@ -146,7 +146,7 @@ class DeepSpeedProbe(Probe):
             weight = parameter
             if (part := getattr(parameter, "ds_tensor", None)) is not None:  # The last parts end in padding.
                 weight = part[: max(0, parameter.ds_numel - part.ds_numel * dist.get_rank(parameter.ds_process_group))]
-            yield Shard(plain_name(name), local(weight), None, parameter)
+            yield Shard(plain_name(name), local(weight), lambda: None, parameter)
 
     def replicated(self) -> Iterator[tuple[Shard, Any]]:
         engine = self.model

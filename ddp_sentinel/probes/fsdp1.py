@@ -109,11 +109,10 @@ class Fsdp1Probe(Probe):
             originals = flat._params or [None] * len(flat._fqns)
             managed.update(map(id, (flat, *originals)))
             weights = getattr(flat, "_local_shard", flat).detach()
-            gradients = flat.grad if flat.grad is not None and flat.grad.shape == weights.shape else None
             for name, place, original in zip(flat._fqns, flat._shard_param_infos, originals, strict=True):
                 start = place.offset_in_shard or 0
                 span = slice(start, start + (place.numel_in_shard or 0))
-                gradient = None if gradients is None else gradients[span]
+                gradient = functools.partial(_gradient_in, flat, weights.shape, span)
                 holder, within = (flat, span) if original is None else (original, None)
                 yield Shard(plain_name(prefix, name), weights[span], gradient, holder, within)
         for name, parameter in torch.nn.Module.named_parameters(self.model):
@@ -182,3 +181,8 @@ def _reset(root: Any) -> None:
     for handle in handles:  # one may have been allocated for an all-gather that never ran
         if handle.uses_sharded_strategy:
             handle._free_unsharded_flat_param()
+
+
+def _gradient_in(flat: Tensor, shape: torch.Size, span: slice) -> Tensor | None:
+    """None unless the gradient has the `shape` of this rank's shard."""
+    return gradient[span] if (gradient := flat.grad) is not None and gradient.shape == shape else None

@@ -504,6 +504,33 @@ def test_no_replay_disturbs_the_models_of_other_threads():
     assert run_ranks(0, in_threads) == [(True, {"another thread trains a model, and a replay would disturb it"})]
 
 
+def readers_of_a_gradient():
+    readers = set()
+
+    class Overheard(nn.Parameter):
+        @property
+        def grad(self):
+            readers.add(threading.current_thread().name)
+            return super().grad
+
+        @grad.setter
+        def grad(self, value):
+            torch.Tensor.grad.__set__(self, value)
+
+    ddp_sentinel.enable()
+    ours, theirs = Root(), Root()
+    ours.last.bias = Overheard(ours.last.bias.detach())
+    train(ours, adam(ours.parameters()))
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        pool.submit(lambda: train(theirs, adam(theirs.parameters()), bad=5)).result(60)
+    return readers, ddp_sentinel.of(theirs).last_incident.action
+
+
+def test_no_thread_reads_the_gradients_of_a_model_that_another_trains():
+    """torch crashes if one thread reads `.grad` while another frees it."""
+    assert run_ranks(0, readers_of_a_gradient) == [({"MainThread"}, "skipped")]
+
+
 def with_a_model_that_dies_in_a_replay():
     ddp_sentinel.enable()
     gc.disable()
