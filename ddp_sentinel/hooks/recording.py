@@ -37,7 +37,7 @@ def install(recorder: LoopRecorder, modules: ModuleHooks, patches: Patches, on_c
             handles.append(register_module_forward_pre_hook(modules.before))
         old, new = (_has_torch_function, has_torch_function) if live else (has_torch_function, _has_torch_function)
         if torch.overrides.has_torch_function is old:
-            torch.overrides.has_torch_function = new
+            torch.overrides.has_torch_function = new  # type: ignore[assignment]
 
     if register := private.find("torch.jit._builtins:_register_builtin"):
         register(has_torch_function, "aten::has_torch_function")

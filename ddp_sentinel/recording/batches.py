@@ -169,7 +169,9 @@ class BatchTracker:
         self.expects_reuse = self._steps_since_reuse < _STEPS_TO_RULE_OUT_REUSE and bool(
             self._in_use or self._has_reused
         )
-        recent = [*self.kept, *self._in_use][-_KEPT_FOR_REUSE:]
+        # An evaluation with gradients on uses batches too, and a model may also be trained in that mode.
+        trained = [batch for batch in self._in_use if not batch.evaluated] or self._in_use
+        recent = [*self.kept, *trained][-_KEPT_FOR_REUSE:]
         is_needed = self._lost_the_trail or self.expects_reuse
         self.kept = [batch for batch in recent if is_needed and self._budget.bytes_of(batch) <= _MAX_BYTES_KEPT]
         self._lost_the_trail = False

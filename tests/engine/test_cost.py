@@ -66,10 +66,10 @@ def test_one_scan_one_small_collective_and_one_sync(wrapper):
 
 @pytest.mark.parametrize("job", host_work.JOBS)
 def test_python_calls_and_ops_do_not_grow(job):
-    most_calls = {"transformer": 1300, "convnet": 1400}[host_work.JOBS[job][0]]
+    most_calls = {"transformer": 1200, "convnet": 1350}[host_work.JOBS[job][0]]
     _, is_sharded, rollouts, _, most_ops = host_work.JOBS[job]
     ((calls, ops),) = run_ranks(1, host_work.added, job)
-    assert 0 < calls <= most_calls + 700 * is_sharded + 190 * rollouts
+    assert 0 < calls <= most_calls + 700 * is_sharded + 150 * rollouts
     assert 0 < ops <= most_ops
 
 
