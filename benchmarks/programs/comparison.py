@@ -20,7 +20,10 @@ _NOT_ROLLED_BACK = "averages", "evaluation scores", "scale"
 _ROUNDING, _ROUNDING_IN_HALF = 1e-4, 1e-2
 """Of a part's largest value. A drop sums in another order than its reference."""
 _REASONS_TO_SKIP: dict[str, Callable[[Program], object]] = {
-    "no micro-batch of the step is innocent": lambda program: program.wrapper == "plain" and program.micro_batches == 1,
+    "no micro-batch of the step is innocent": lambda program: (
+        program.wrapper == "plain"
+        and (program.micro_batches == 1 or program.fault.step == program.fault.micro_batch == 0)
+    ),
     "a gradient hook lies on the path": lambda program: (
         {"activation_gradient", "parameter_gradient"} & {*program.hooks}
     ),

@@ -32,15 +32,17 @@ class StepAllReduce:
         self.local, zero = local, collectives.zero
         scalars = [*local.on_device.values(), *local.signals.values()]
         try:
-            self._own = stack([zero if scalar is None else scalar for scalar in scalars], zero.device)
+            own = stack([zero if scalar is None else scalar for scalar in scalars], zero.device)
             on_host = torch.tensor(local.on_host[_ON_HOST], dtype=zero.dtype, device="cpu", pin_memory=zero.is_cuda)
             # Backends disagree on the maximum of a NaN.
-            magnitudes = self._own.abs().nan_to_num_(math.inf, math.inf)
-            self._reduced = torch.cat((magnitudes, on_host.to(zero.device, non_blocking=True)))
+            magnitudes = own.abs().nan_to_num_(math.inf, math.inf)
+            self._values = torch.cat((own, magnitudes, on_host.to(zero.device, non_blocking=True)))
         except Exception as error:  # The other ranks are waiting, so this one sends zeros.
             console.note_failure("the step's all-reduce", error)
-            self._own, failed = zero.new_zeros(len(scalars)), tuple(local.on_host._replace(measure_failed=1))
-            self._reduced = zero.new_tensor([0] * len(scalars) + list(failed[_ON_HOST]))
+            failed = tuple(local.on_host._replace(measure_failed=1))
+            self._values = zero.new_tensor([0] * 2 * len(scalars) + list(failed[_ON_HOST]))
+        # This rank's own numbers lie before the reduced ones, so that one read gets both.
+        self._size, self._reduced = len(scalars), self._values[len(scalars) :]
         self._work = collectives.start_all_reduce_max(self._reduced)
 
     def agreed_norm(self) -> Tensor:
@@ -51,17 +53,17 @@ class StepAllReduce:
 
     def finish(self, extras: list[Tensor]) -> tuple[ReducedStats, list[float]]:
         """Syncs with the device once. `extras` are more scalars of this rank alone, which share that sync."""
-        parts = [self._own, self._reduced]
+        parts = [self._values]
         if extras:
             with console.best_effort("the step's all-reduce"):
-                parts.append(stack(extras, self._own.device))
+                parts.append(stack(extras, self._values.device))
         started = own_time.now()
         if self._work is not None:
             self._work.wait()
-        values, size = torch.cat(parts).tolist(), self._own.numel()
-        if not self._own.is_cpu:
+        values = (torch.cat(parts) if len(parts) > 1 else self._values).tolist()
+        if not self._values.is_cpu:
             own_time.waited += own_time.now() - started
-        end = size + self._reduced.numel()
+        size, end = self._size, self._values.numel()
         own = self._stats(values[:size], self.local.on_host[_ON_HOST])
         return ReducedStats(own, self._stats(values[size : 2 * size], values[2 * size : end])), values[end:]
 

@@ -87,7 +87,7 @@ class Readings:
     def take(self, device: torch.device) -> Tensor | None:
         """The norm of all that was added, as a scalar on `device`. It does not sync."""
         norms, squares, self._norms, self._squares = self._norms, self._squares, [], []
-        parts = [stack(squares, device).sum()] if squares else []
+        parts = [_stack_as_is(squares, device).sum(dtype=wide_dtype(device))] if squares else []
         if norms:
             parts.append(stack(norms, device).square_().sum())
         if not parts:
@@ -108,11 +108,14 @@ def _are_alike(tensors: list[Tensor]) -> bool:
     return width > 1 and 0 not in sizes and not (tensors[0].is_cpu and max(sizes) >= _DOT_PAYS_FROM * width)
 
 
+def _stack_as_is(scalars: list[Tensor], device: torch.device) -> Tensor:
+    to_gpu = device.type != "cpu"
+    return torch.stack([s if s.device == device else s.to(device, non_blocking=to_gpu) for s in scalars])
+
+
 def stack(scalars: list[Tensor], device: torch.device) -> Tensor:
     """Scalars of any dtype and device as one new vector of the widest float."""
-    to_gpu = device.type != "cpu"
-    here = [s if s.device == device else s.to(device, non_blocking=to_gpu) for s in scalars]
-    return torch.stack(here).to(wide_dtype(device))
+    return _stack_as_is(scalars, device).to(wide_dtype(device))
 
 
 def norm_of(tensors: Iterable[Tensor], device: torch.device) -> Tensor | None:

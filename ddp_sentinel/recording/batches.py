@@ -78,9 +78,9 @@ class BatchTracker:
         """Whether the loop has fetched ahead, or may train on its last batch again."""
         return self.expects_reuse or any(not batch.evaluated and batch.steps_waited < 2 for batch in self.waiting)
 
-    def consume(self, lineage: tuple[Batch, ...], inputs: Any) -> ForwardData:
-        """A training forward starts. `lineage` is what the recorder followed its inputs back to."""
-        tags = tuple(self._tags)
+    def consume(self, lineage: tuple[Batch, ...], inputs: Any, *, training: bool) -> ForwardData:
+        """A forward with gradients starts. `lineage` is what the recorder followed its inputs back to."""
+        tags, used_before = tuple(self._tags), len(self._in_use)
         self._tags.clear()
         tensors = [] if lineage else [tensor for tensor in tensors_of(inputs) if not tensor.requires_grad]
         if batches := lineage or self._holding(tensors):
@@ -90,6 +90,8 @@ class BatchTracker:
             self._last = ForwardData(inputs=tensors, tags=tags)
         else:
             self._last = self._by_elimination(tensors)
+        for batch in (*batches, *self._in_use[used_before:]):
+            batch.evaluated = not training
         self._last.others = (*self.waiting[:2], *self._in_use[-2:])
         if self._last.inputs:
             self._last.earlier, self._lost_the_trail = (*self.kept, *self._in_use[-_KEPT_FOR_REUSE:]), True
@@ -179,8 +181,9 @@ class BatchTracker:
             batch.info.release_dataset()
 
     def forget_habits(self) -> None:
-        """The next model may have another loop."""
-        self.kept, self._steps_since_reuse = [], 0
+        """The next model may have another loop, and must not be taken to train on what this one left."""
+        self._drop(lambda batch: batch.steps_waited > 0)
+        self.kept, self._just_used, self._steps_since_reuse = [], [], 0
         self.expects_reuse = self._has_reused = self._lost_the_trail = False
 
     def drop_evaluated(self, loader: int | None) -> bool:

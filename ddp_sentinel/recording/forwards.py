@@ -117,9 +117,7 @@ class ForwardLog:
         recorder.want(True)
         if (outer := recorder.open_call) is not None:
             outer.from_model = True
-        data = batches.consume(outer.batches if outer else (), inputs)
-        for batch in data.batches:
-            batch.evaluated = not training
+        data = batches.consume(outer.batches if outer else (), inputs, training=training)
         counts = batches.deliveries, recorder.host_reads, next_node_number()
         self.pending.append(Forward(data, syncs, *counts, training, outer.site if outer else None, outer))
         self.running[-1] = self.running[-1][0], self.pending[-1]

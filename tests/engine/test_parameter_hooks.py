@@ -1,5 +1,7 @@
 """Where DDP's communication hook is taken, parameter hooks must see every backward that it would."""
 
+import functools
+
 import pytest
 import torch
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
@@ -32,16 +34,18 @@ class Thawing(Net):
         return self.last(Changed.apply(self.first(x), lambda gradient: gradient * factor))
 
 
-def thawing():
+def thawing(views):
     def between_steps(model, step):
         model.module.step = step
         model.module.first.requires_grad_(step >= 4)
 
-    return Job(model=Thawing, between_steps=between_steps, steps=7, **HOOK_IS_TAKEN)
+    options = {"wrapper_options": {"find_unused_parameters": True, "gradient_as_bucket_view": views}}
+    return Job(model=Thawing, between_steps=between_steps, steps=7, **HOOK_IS_TAKEN | options)
 
 
-def test_a_layer_that_is_unfrozen_between_scans_is_read():
-    for result in assert_same_bits(2, thawing, leave_out=[5]):
+@pytest.mark.parametrize(("ranks", "views"), [(2, False), (3, True)])
+def test_a_layer_that_is_unfrozen_between_scans_is_read(ranks, views):
+    for result in assert_same_bits(ranks, functools.partial(thawing, views), leave_out=[5]):
         assert (result.culprit.rank, result.culprit.stage) == (1, "backward")
 
 

@@ -23,11 +23,16 @@ def pair():
 
 
 # The later seeds have a second trained head, a frozen part and a prefetching loop in rarer mixtures.
-@pytest.mark.parametrize("seed", [*range(48), 63, 159, 545, 666, 909])
+@pytest.mark.parametrize("seed", [*range(48), 63, 159, 327, 545, 666, 909])
 def test_a_program_agrees_with_its_bare_run(pair, seed):
     program = generate(seed)
     found = pair.check(program)
     assert not found, report(program, found)
+
+
+@pytest.mark.parametrize("seeds", [(99, 100, 101), (172, 173, 174, 175)])
+def test_what_one_job_leaves_behind_keeps_no_evaluation_of_the_next_alive(pair, seeds):
+    assert [found for seed in seeds for found in pair.check(generate(seed))] == []
 
 
 DROP = ("policy", "drop")

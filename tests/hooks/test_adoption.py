@@ -379,6 +379,19 @@ def test_a_plain_module_beside_a_wrapper_is_quiet_until_its_gradients_are_bad(ba
     assert ("warning" in results.log) == ("Root, which is outside the parallel wrapper" in results.log) == bool(bad)
 
 
+def with_sgd_beside_shards():
+    ddp_sentinel.enable()
+    model, other = parallel(Root(), "fsdp2"), Root()
+    train(model, adam(model.parameters()))
+    train(other, torch.optim.SGD(other.parameters(), 0.1, momentum=0.9), bad=5 if rank() else None)
+    return all(weight.isfinite().all() for weight in other.parameters())
+
+
+def test_each_rank_guards_its_own_plain_module_beside_a_sharded_model():
+    results = run_ranks(2, with_sgd_beside_shards)
+    assert results == [True, True] and results.log.count("SGD has non-finite gradients") == 1
+
+
 def beside_a_wrapper_with_a_closure():
     ddp_sentinel.enable()
     model, other = parallel(Root(), "ddp"), nn.Linear(4, 4)
