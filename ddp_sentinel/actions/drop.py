@@ -30,6 +30,7 @@ from ddp_sentinel.replay.replayer import Observer, Replayer, Result, Trial, desc
 
 _SHARE_OF_TIMEOUT = 0.4
 _OUT_OF_STEP = "the step runs a collective that not every rank can repeat"
+_TOLERANCE, _TOLERANCE_IN_HALF = 1e-5, 2e-3
 _UNFAITHFUL = "a replay gave {} than its step, so the step depends on state that is not recorded"
 
 
@@ -120,7 +121,7 @@ class _Replays:
         self._micros = step.checked + step.unchecked
         self.guilty = set(step.known_guilty)
         self._norms: dict[int, float] = {}
-        self._tolerance = 1e-5
+        self._tolerance = _TOLERANCE
 
     def obstacle(self, probes: list[Probe], recording: Recording) -> str | None:
         if not self._step.unchecked:
@@ -170,7 +171,7 @@ class _Replays:
                 raise CannotReplay("one of the step's backward passes follows no forward, so it is no micro-batch")
             forwards.update(own)
             if any(call.autocast for call in program.calls) or any(h.element_size() < 4 for h in _holders(self._probe)):
-                self._tolerance = 2e-3
+                self._tolerance = _TOLERANCE_IN_HALF
             programs.append((micro, program))
         return programs
 
@@ -208,7 +209,9 @@ class _Replays:
     def _check_loss(self, micro: MicroBatch, result: Result) -> None:
         if (root := micro.backward.root) is None or result.loss is None:
             raise CannotReplay("backward starts from no scalar, so nothing shows that a replay is faithful")
-        if not math.isclose(root.item(), result.loss, rel_tol=self._tolerance, abs_tol=1e-12):
+        # A CPU's kernels repeat their bits in any precision, so a wider margin there would only hide a changed forward.
+        tolerance = _TOLERANCE if root.is_cpu else self._tolerance
+        if not math.isclose(root.item(), result.loss, rel_tol=tolerance, abs_tol=1e-12):
             raise CannotReplay(_UNFAITHFUL.format("another loss"))
 
     def _check_norm(self) -> None:

@@ -23,7 +23,7 @@ def pair():
 
 
 # The later seeds have a second trained head, a frozen part and a prefetching loop in rarer mixtures.
-@pytest.mark.parametrize("seed", [*range(48), 63, 159, 327, 545, 666, 909])
+@pytest.mark.parametrize("seed", [*range(48), 63, 159, 327, 545, 666, 909, 929])
 def test_a_program_agrees_with_its_bare_run(pair, seed):
     program = generate(seed)
     found = pair.check(program)
