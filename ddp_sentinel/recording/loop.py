@@ -198,6 +198,8 @@ class LoopRecorder(TorchFunctionMode):
         try:
             if is_model:
                 self.tape.restart_from((args, kwargs))
+            elif self.only_data and self._evaluates_other_data(args, kwargs):
+                return None
             call = self.open_call = self.tape.start(function, args, kwargs)
             call.from_model |= is_model
             self.tape.note_random(call, torch_only=torch_only)
@@ -209,6 +211,10 @@ class LoopRecorder(TorchFunctionMode):
             self._give_up(error)
             return None
         return call
+
+    def _evaluates_other_data(self, args: Any, kwargs: Any) -> bool:
+        """An entry would only keep such inputs alive. If `kwargs` are not known yet, a batch may be among them."""
+        return kwargs is not None and not torch.is_grad_enabled() and not self.tape.touches_data(args, kwargs)
 
     @own_time.counted
     def leave(self, call: Call | None, result: Any, late_kwargs: Any = None) -> None:

@@ -30,7 +30,7 @@ def test_a_program_agrees_with_its_bare_run(pair, seed):
     assert not found, report(program, found)
 
 
-@pytest.mark.parametrize("seeds", [(99, 100, 101), (172, 173, 174, 175)])
+@pytest.mark.parametrize("seeds", [(99, 100, 101), (435, 436, 437), (172, 173, 174, 175)])
 def test_what_one_job_leaves_behind_keeps_no_evaluation_of_the_next_alive(pair, seeds):
     assert [found for seed in seeds for found in pair.check(generate(seed))] == []
 
