@@ -1,5 +1,6 @@
 """The patches with which a module, a custom autograd Function or a compiled call is one entry of the recording."""
 
+import functools
 import os
 from collections.abc import Callable
 from typing import Any
@@ -63,14 +64,19 @@ def _hide_global_hook(recorder: LoopRecorder, patches: Patches) -> None:
 
 def _stay_out_of_exports(recorder: LoopRecorder, patches: Patches) -> None:
     """A strict `torch.export` has no hook, and fails under any global hook on modules."""
-    if (original := private.find("torch._dynamo.convert_frame:_get_frame")) is None:
-        return
 
-    def get_frame(*args: Any, **kwargs: Any) -> Any:
-        recorder.want(False)
-        return original(*args, **kwargs)
+    def stopping(original: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(original)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            recorder.want(False)
+            return original(*args, **kwargs)
 
-    patches.replace(private.find("torch._dynamo.convert_frame"), "_get_frame", get_frame)
+        return call
+
+    # torch 2.9 goes through the first, and 2.13 through the second.
+    for module, name in (("torch._dynamo", "export"), ("torch._dynamo.convert_frame", "_get_frame")):
+        if (original := private.find(f"{module}:{name}")) is not None:
+            patches.replace(private.find(module), name, stopping(original))
 
 
 def _see_custom_functions(recorder: LoopRecorder, patches: Patches) -> None:
