@@ -31,7 +31,7 @@ private.declare(
     {
         f"{_FSDP}._runtime_utils": "_is_root _all_fsdp_states _post_backward_called _post_backward_final_callback",
         f"{_FSDP}._flat_param": """_is_grad_none_mask _cpu_grad _saved_grad_shard _training_state
-            _free_unsharded_flat_param""",
+            _free_unsharded_flat_param _use_sharded_flat_param""",
     },
 )
 
@@ -178,8 +178,10 @@ def _reset(root: Any) -> None:
         vars(flat).pop("_saved_grad_shard", None)
         handle._training_state = type(handle._training_state).IDLE
     private.find(f"{_FSDP}._runtime_utils:_post_backward_final_callback")(root, root)
-    for handle in handles:  # one may have been allocated for an all-gather that never ran
-        if handle.uses_sharded_strategy:
+    for handle in handles:
+        # A reshard that failed half-way counts as done, and leaves some of the modules with views of freed memory.
+        handle._use_sharded_flat_param()
+        if handle.uses_sharded_strategy:  # It may have been allocated for an all-gather that never ran.
             handle._free_unsharded_flat_param()
 
 

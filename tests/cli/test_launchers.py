@@ -8,6 +8,7 @@ import pytest
 
 from ddp_sentinel import Incident
 from tests.support.pages import scrape_until, until
+from tests.support.pipeline_jobs import needs_pipelines_on_gloo
 from tests.support.scripts import FOLDER
 
 pytestmark = pytest.mark.launcher
@@ -89,6 +90,7 @@ def test_the_deepspeed_launcher(execute, tmp_path, port):
     see_through([job], tmp_path, 2)
 
 
+@needs_pipelines_on_gloo
 def test_a_pipeline_of_fsdp2_stages(execute, tmp_path):
     line = ["torchrun", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2, SCRIPT, "pipeline"]
     log = execute("--", *line).ends_with(0).log

@@ -5,11 +5,18 @@ import dataclasses
 import pytest
 
 from ddp_sentinel.report import terminal
-from tests.support.pipeline_jobs import BAD_INDEX, BAD_MICRO_BATCH, BAD_STEP, STEPS, PipelineJob
+from tests.support.pipeline_jobs import (
+    BAD_INDEX,
+    BAD_MICRO_BATCH,
+    BAD_STEP,
+    STEPS,
+    PipelineJob,
+    needs_pipelines_on_gloo,
+)
 from tests.support.proof import without_proof
 from tests.support.ranks import run_ranks
 
-pytestmark = pytest.mark.ranks
+pytestmark = [pytest.mark.ranks, needs_pipelines_on_gloo]
 SETUPS = [
     *[
         (schedule, "plain")

@@ -39,7 +39,8 @@ def survives_failures(wrapper):
 
     job = Job(wrapper, model=lambda: Faulty(takes_root), plant={(1, BAD): TRIGGER}, steps=4, accumulate=1)
     bare, modes, outcomes = job.run(watched=False, leave_out=[2]), Replayer._modes, []
-    for number, op_number in enumerate([*range(1, 260, 7), 400, 700]):
+    every_op = range(20, 50) if wrapper == "fsdp1" else ()  # Here it swaps a unit's parameters, one at a time.
+    for number, op_number in enumerate([*range(1, 260, 7), *every_op, 400, 700]):
         failure = FailsAt(op_number if rank() == number % 2 else -1)
 
         @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -19,6 +20,9 @@ ROWS, MICRO_BATCHES, WIDTH, STEPS = 8, 4, 6, 4
 BAD_STEP, BAD_ROW, BAD_MICRO_BATCH = 2, 5, 2
 BAD_INDEX = BAD_STEP * ROWS + BAD_ROW
 ONE_STAGE_A_RANK = ("GPipe", "1F1B")
+needs_pipelines_on_gloo = pytest.mark.skipif(
+    torch.__version__ < "2.10", reason="torch 2.9's first message between stages aborts gloo, with no sentinel too"
+)
 
 
 class Block(nn.Module):
