@@ -11,6 +11,8 @@ VENV := $(if $(filter $(PINNED_TORCH),$(TORCH)),.venv,.venv-$(TORCH))
 BIN := $(CURDIR)/$(VENV)/bin
 RUN := PATH="$(BIN):$$PATH" "$(BIN)/python"
 INSTALL := $(RUN) -m pip install --quiet
+# Many images set this, and then each of the tests' thousands of processes compiles the package again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: help demo test test-fast test-gpu lint bench monitoring
 .NOTPARALLEL:
@@ -22,7 +24,7 @@ demo: $(VENV)/.has-demo ## train on four ranks with one bad record, or with FAUL
 	@$(RUN) examples/demo.py $(if $(FAULT),--fault="$(FAULT)") $(ARGS)
 
 test: $(VENV)/.has-test ## run the tests; the summary lists each skipped one with its reason
-	$(RUN) -m pytest -n 2 -ra $(ARGS)
+	$(RUN) -m pytest -n 2 --dist loadfile -ra $(ARGS)
 
 test-fast: $(VENV)/.has-test ## run the tests of the pure layer, which take seconds
 	$(RUN) -m pytest tests/core -m pure $(ARGS)
