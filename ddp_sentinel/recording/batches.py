@@ -53,6 +53,7 @@ class BatchTracker:
         self.deliveries = 0
         self.from_other_threads: collections.deque[Batch] = collections.deque(maxlen=16)
         self.last_evaluated: tuple[Batch, ...] = ()
+        self.trained_loaders: collections.deque[int] = collections.deque(maxlen=64)
         self._in_use: list[Batch] = []
         self._just_used: list[Batch] = []
         self._tags: collections.deque[BatchInfo] = collections.deque(maxlen=16)
@@ -138,6 +139,8 @@ class BatchTracker:
                         older.steps_waited = _PASSED_OVER
                 self.waiting.remove(batch)
                 self._in_use.append(batch)
+                if batch.info.loader not in self.trained_loaders:
+                    self.trained_loaders.append(batch.info.loader)
         if len(self._in_use) > 4 * MAX_WAITING:  # A micro-batch may draw on several loaders.
             self._budget.release(self._in_use.pop(0))
 

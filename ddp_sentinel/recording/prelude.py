@@ -12,11 +12,13 @@ class Prelude:
     def __init__(self) -> None:
         self.is_over = False
         """The watched forward has started. All is recorded from there to backward."""
+        self.may_be_evaluation = False
+        """Training has not drawn on the latest batch's loader. Only a recording shows that its batches can go."""
         self._cost = self._to_skip = self._backoff = 0
 
     @property
     def allows_recording(self) -> bool:
-        return self.is_over or (not self._to_skip and self._cost <= MAX_COST)
+        return self.is_over or ((self.may_be_evaluation or not self._to_skip) and self._cost <= MAX_COST)
 
     def spend(self, cost: int) -> bool:
         """Return whether the recording may go on."""

@@ -59,6 +59,7 @@ class Recording:
         self.budget.hold(batch, info.held())
         if here:
             batch.evaluated = not torch.is_grad_enabled()
+            self.recorder.prelude.may_be_evaluation = info.loader not in self.batches.trained_loaders
             self._add_batch(batch, tensors)
         else:
             self.batches.from_other_threads.append(batch)

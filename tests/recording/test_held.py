@@ -23,9 +23,12 @@ from tests.support.jobs import (
     NAN,
     ROWS,
     WRAPPERS,
+    Job,
     Net,
     indices,
     parallel,
+    rank,
+    watch,
 )
 from tests.support.loops import fit, live_tensors, only_culprit, points
 from tests.support.ranks import run_ranks
@@ -33,11 +36,18 @@ from tests.support.ranks import run_ranks
 pytestmark = pytest.mark.ranks
 
 
-def most_outputs_alive(called, context):
+def most_outputs_alive(called, context, rollouts=0):
     gc.disable()
     model, outputs, most = ddp_sentinel.wrap(parallel(Net(), "ddp")), [], 0
-    fit(model, points())
-    for x, y in points(steps=30):
+
+    def loss(x, y):
+        with torch.no_grad():
+            y = sum((model(x) for _ in range(rollouts)), y)
+        return F.mse_loss(model(x), y)
+
+    fit(model, training := points(), loss)
+    model.train(not rollouts)
+    for x, y in points(steps=6 * len(training)):
         with context():
             output = (model if called == "wrapper" else model.module)(x)
             F.mse_loss(output, y).item()
@@ -51,6 +61,12 @@ def most_outputs_alive(called, context):
 @pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])
 def test_an_evaluation_leaves_nothing(called, context):
     assert run_ranks(1, most_outputs_alive, called, context) == [(1, 0)]
+
+
+@pytest.mark.parametrize("context", [torch.no_grad, contextlib.nullcontext])
+def test_so_does_one_in_a_loop_whose_rollouts_are_too_long_to_record(context):
+    ((most, at_the_end),) = run_ranks(1, most_outputs_alive, "module", context, 40)
+    assert most <= 2 and at_the_end == 0
 
 
 class Cache:
@@ -156,6 +172,16 @@ def test_the_last_256_micro_batches_of_a_long_step_are_diagnosed():
 def test_a_micro_batch_that_is_no_longer_held_accuses_nobody(count, budget):
     results = run_ranks(1, accumulates, 1, count, budget)
     assert results == [True] and only_culprit(results, step=0).verdict == "unknown"
+
+
+def guilty_rank_holds_nothing():
+    options, plant = {"max_held_mib": 0 if rank() == 1 else 64}, {(1, 4 * ROWS): TRIGGER}
+    return Job("fsdp2", model=lambda: Faulty(divides), plant=plant, accumulate=2, options=options)
+
+
+def test_a_sharded_replay_says_which_rank_has_let_its_batch_go():
+    reason = watch(2, guilty_rank_holds_nothing)[0].culprit.reason
+    assert "on rank 1, " in reason and "max_held_mib" in reason
 
 
 def with_a_new_teacher_for_each_micro_batch(is_a_slice):
