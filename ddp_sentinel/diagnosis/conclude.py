@@ -26,6 +26,7 @@ from ddp_sentinel.replay.memory import free_bytes
 from ddp_sentinel.replay.replayer import Replayer, describe_error
 
 OTHER_THREADS = "another thread trains a model, and a replay would disturb it"
+OUT_OF_STEP = "the ranks' steps run different collectives"
 _MAX_NAMES = 256
 _SHARE_OF_TIMEOUT = 0.4
 _SHARE_OF_LARGEST_NORM = 0.01
@@ -197,7 +198,8 @@ def experiment(case: Case, conclusion: Conclusion) -> bool:
                 experiments.Experiments(case, conclusion, replayer, lockstep).run()
         lockstep.vote("done")
     except Aborted:
-        conclusion.failure = "the ranks' steps run different collectives" if lockstep.out_of_step else None
+        if lockstep.out_of_step:  # A rank with nothing to replay cannot join the collectives of the others.
+            conclusion.failure = (replayer.filler is None and conclusion.culprit.reason) or OUT_OF_STEP
     except Exception as error:
         conclusion.failure = None if lockstep.ended else describe_error(error)
         lockstep.give_up()

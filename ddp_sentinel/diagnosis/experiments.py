@@ -1,5 +1,6 @@
 """A diagnosis by experiment. Every rank runs `Experiments.run`, and its votes keep them in step."""
 
+import contextlib
 import dataclasses
 import math
 from typing import Any
@@ -91,6 +92,8 @@ class Experiments:
         self._symptom = Symptom(bool(bad_losses) or self._case.alone, self._norm_limit(len(micros)))
         if guilty and self._finding == "spike" and self._context.options.spike_sigma:
             micros = self._set_up_for_small_spike()
+            if not micros:
+                return self._keep_company()
         for micro in (bad_losses[:1] or micros) if guilty else micros[-1:]:
             try:
                 self._subject = Subject(micro)
@@ -106,6 +109,14 @@ class Experiments:
                 return
             if self._locate(self._subject):
                 return
+
+    def _keep_company(self) -> None:
+        """This rank has no question, but the others may need it for the collectives inside their replays."""
+        for micro in self._context.micro_batches[-1:]:
+            with contextlib.suppress(CannotReplay):
+                self._replayer.filler = Program(micro.backward)
+        if self._replayer.filler is not None:
+            self._replayer.run(Trial(self._replayer.filler, optional=True))
 
     def _set_up_for_small_spike(self) -> list[MicroBatch]:
         """Ordinary micro-batches come near its limit, so only one that passes it alone counts. Return those to try."""

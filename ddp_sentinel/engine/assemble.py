@@ -7,6 +7,7 @@ from typing import Any
 from ddp_sentinel.core import policy
 from ddp_sentinel.core.records import Finding, RankReport, RankSummary
 from ddp_sentinel.diagnosis.case import Case
+from ddp_sentinel.diagnosis.conclude import OUT_OF_STEP
 from ddp_sentinel.incident import Culprit, Incident
 from ddp_sentinel.report import terminal
 
@@ -38,9 +39,8 @@ def complete(
     incident: Incident, case: Case, summaries: dict[int, RankSummary], details: list[Culprit], scales: list[float]
 ) -> None:
     detailed = {culprit.rank: culprit for culprit in details}
-    failure = next(
-        (f"on rank {rank}, {summary.failure}" for rank, summary in summaries.items() if summary.failure), None
-    )
+    failed = [summary for summary in summaries.values() if summary.failure]
+    cause = min(failed, key=lambda summary: summary.failure == OUT_OF_STEP, default=None)
     spread = case.finding.inspection.bad_gradients and case.finding.name != policy.STATE
     for rank in case.reports:
         summary = summaries[rank.rank]
@@ -49,8 +49,8 @@ def complete(
             culprit = detailed.get(rank.rank, bare)
             culprit.host, culprit.device = rank.host, rank.device
             culprit.loss, culprit.gradient_norm = rank.loss, rank.norm
-            if failure and culprit.verdict == "unknown" and culprit is not bare:
-                culprit.reason = f"the replay was given up: {failure}"
+            if cause and culprit.verdict == "unknown" and culprit is not bare:
+                culprit.reason = f"the replay was given up: on rank {cause.rank}, {cause.failure}"
             if incident.action == "rolled_back" and culprit.advice:
                 culprit.advice = _RESUMING.sub("", culprit.advice)
             incident.culprits.append(culprit)

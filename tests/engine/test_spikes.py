@@ -11,6 +11,7 @@ from tests.support.jobs import (
     huge_input,
     indices,
     rank,
+    regress,
     watch,
 )
 
@@ -77,15 +78,35 @@ def test_such_spikes_are_counted_while_the_option_is_off(where):
     assert [result.metrics.spikes for result in assert_same_bits(2, outlier, where)] == [1, 1]
 
 
-def shifted():
+def shifted(wrapper):
     def edit(x, y):
         y[40 * ROWS :] += 20
         return x, y
 
-    return Job(edit_data=edit, steps=50, options={"spike_sigma": 6, "spikes": "skip"})
+    return Job(wrapper, edit_data=edit, steps=50, options={"spike_sigma": 6, "spikes": "skip"})
 
 
-def test_a_shift_in_all_the_data_blames_no_sample_and_is_soon_accepted():
-    incidents = watch(2, shifted)[0].incidents
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp2"])
+def test_a_shift_in_all_the_data_blames_no_sample_and_is_soon_accepted(wrapper):
+    incidents = watch(2, shifted, wrapper)[0].incidents
     assert 1 <= len(incidents) <= 5 and incidents[0].step == 40
     assert {(c.verdict, len(c.samples)) for incident in incidents for c in incident.culprits} == {("unknown", 0)}
+    assert all("every rank's step has spiked" in culprit.reason for culprit in incidents[0].culprits)
+
+
+def just_over_the_limit(wrapper):
+    def loss(model, batch):
+        return regress(model, batch) / 1000 + batch[1][:, 0].mean()
+
+    def edit(x, y):
+        y[:, 0] = 1
+        y[40 * ROWS : 41 * ROWS, 0] += rank() / 2
+        return x, y
+
+    return Job(wrapper, loss=loss, edit_data=edit, steps=42, options={"spike_sigma": 30, "spikes": "skip"})
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_a_spike_near_its_limit_blames_no_sample_and_says_why(wrapper):
+    culprit = assert_same_bits(2, just_over_the_limit, wrapper, leave_out=[40])[0].culprit
+    assert (culprit.rank, culprit.samples) == (1, []) and culprit.reason.startswith("the spike is too near its limit")
