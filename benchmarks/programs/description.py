@@ -115,7 +115,8 @@ def _with_options(program: Program) -> Program:
         ("policy", "drop"): 0.55,
         ("rollback_every", chance.choice((1, 2, 3))): 0.5,
         ("drift_every", 1): 0.5,
-        ("spike_sigma", 10): 0.12 * (program.rollout <= 2),
+        # BatchNorm over so few rows has true spikes of 14 sigma, which no reference would leave out.
+        ("spike_sigma", 30): 0.12 * (program.rollout <= 2),
     }
     options = {name: value for (name, value), share in shares.items() if chance.random() < share}
     rank, step = chance.randrange(RANKS), chance.randrange(1, STEPS)

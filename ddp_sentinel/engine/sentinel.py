@@ -226,6 +226,7 @@ class Sentinel:
             if scaler is not None:
                 self._probe.readings.expect_scale(self._vitals.scales.scale or scaler._init_scale)
             limits = self._vitals.baseline.limits(self.options, self._vitals.run_up.first_norm)
+            limits = step.first_pass.limits if step.first_pass else limits
             self._desync.backward_starts()
 
         def losses() -> list[Tensor]:
@@ -298,7 +299,7 @@ class Sentinel:
         agreed, finding = stats.agreed, None
         self._all_reduces_early = not agreed.signals[policy.OUTSIDE]
         if self._current.is_abandoned(agreed):
-            self._start_afresh()
+            self._start_afresh(agreed)
         else:
             self.step = int(agreed.step)
         self._current.check(stats)
@@ -316,7 +317,7 @@ class Sentinel:
             self._recovery.dropping.more_have_come(self._forwards.unchecked)
         if agreed.signals[HIGHEST] and (drift := self._drift.compare(stats, self._current.finding)):
             self._report_drift(drift)
-        if agreed.copy_is_due and is_sound:
+        if agreed.copy_is_due and is_sound and not self._current.first_pass:  # The loop may have moved the weights.
             scaler = self._step_scaler or self._scaler
             is_ordinary = functools.partial(self._vitals.is_ordinary, self.step, self._current)
             self._recovery.rollbacks.copy(self.step, self.options, is_ordinary, scaler, agreed.scale)
@@ -347,6 +348,8 @@ class Sentinel:
 
     def _investigate(self, finding: Finding, together: "list[Sentinel]", roots: list[Tensor]) -> Incident | None:
         """Decide, diagnose, act and publish, for all the models of a backward on these ranks. Runs collectives."""
+        if len(together) == 1 and self._current.repeats_first_pass(finding.name):
+            return None
         context = self._context()
         plan = self._recovery.plan(finding.name, context, self._current, self._skips_in_a_row)
         report = inspection.rank_report(context, finding, plan, list(self._vitals.run_up.past), self.last_incident)
@@ -446,7 +449,7 @@ class Sentinel:
         is_news = not step.has_incident and step.stats is not None and (finding := self._inspect(step.stats))
         return self._investigate(finding, [self], []) if is_news and finding else None
 
-    def _start_afresh(self) -> None:
+    def _start_afresh(self, agreed: StepStats) -> None:
         """The loop cleared the gradients with no optimizer step: it updates by hand, or dropped them itself."""
         old, fresh = self._current, self._forwards.unchecked
         was_skipped = old.skip is not None and old.skip.leads
@@ -459,6 +462,8 @@ class Sentinel:
         self._current = StepState(
             backwards=len(fresh), checks=0 if was_skipped else old.checks, after_cleared_skip=after_skip
         )
+        if was_skipped and (first_pass := old.as_first_pass(agreed)):
+            self._current.first_pass, self._buffers_saved = first_pass, True  # The old copy serves both passes.
         self._forwards.unchecked = fresh
         for index, micro in enumerate(fresh):
             micro.index = index

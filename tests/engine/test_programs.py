@@ -23,7 +23,7 @@ def pair():
 
 
 # The later seeds have a second trained head, a frozen part and a prefetching loop in rarer mixtures.
-@pytest.mark.parametrize("seed", [*range(48), 63, 159, 327, 545, 666, 909, 929])
+@pytest.mark.parametrize("seed", [*range(48), 63, 159, 187, 327, 545, 666, 909, 929])
 def test_a_program_agrees_with_its_bare_run(pair, seed):
     program = generate(seed)
     found = pair.check(program)
@@ -50,6 +50,12 @@ def test_a_remedy_agrees_with_the_same_by_hand(pair, wrapper, action):
     program = Program(wrapper=wrapper, micro_batches=2, no_sync=True, state=("batch_norm",), **REMEDIES[action])
     pair.actions.clear()
     assert pair.check(program) == [] and pair.actions == {action: 1}
+
+
+@pytest.mark.parametrize("wrapper", ["plain", "ddp", "fsdp2"])
+def test_two_passes_over_a_spike_in_a_later_micro_batch_are_one_skipped_step(pair, wrapper):
+    loop = {"micro_batches": 3, "update": "two_passes", "state": ("batch_norm",)}
+    assert pair.check(Program(wrapper=wrapper, **loop, **REMEDIES["spike skipped"])) == []
 
 
 @pytest.mark.parametrize(("options", "kinds"), [((("drift_every", 1),), set()), ((("drift", "off"),), {"incidents"})])
