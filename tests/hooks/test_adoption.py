@@ -1,11 +1,9 @@
 """Under `enable`, the module whose parameters an optimizer holds is watched, unless something better takes over."""
 
-import concurrent.futures
 import copy
 import gc
 import io
 import os
-import threading
 import weakref
 
 import pytest
@@ -14,7 +12,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader
 
 import ddp_sentinel
 from ddp_sentinel import console
@@ -22,20 +20,12 @@ from ddp_sentinel.compat import objects
 from ddp_sentinel.hooks import runtime
 from ddp_sentinel.node import counters
 from tests.support.jobs import blamed_line, digest, indices, parallel, rank
+from tests.support.plain_models import Root, adam, data, is_finite, loader, train
 from tests.support.ranks import run_ranks
 
 pytestmark = pytest.mark.ranks
 
 UNWATCHED = "not protected: nothing watches the updates of"
-
-
-class Root(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.first, self.norm, self.last = nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 4)
-
-    def forward(self, x):
-        return self.last(self.norm(self.first(x.sqrt())))
 
 
 class Agent(nn.Module):
@@ -49,35 +39,8 @@ class Agent(nn.Module):
         return (self.actor(x) * self.log_std.exp()).square().mean() + self.critic(x).square().mean()
 
 
-def data(bad=None):
-    x = torch.rand(12, 4, generator=torch.Generator().manual_seed(rank())) + 0.1
-    if bad is not None:
-        x[bad, 0] = -1.0
-    return x
-
-
-def loader(bad=None, **options):
-    return DataLoader(TensorDataset(data(bad)), 4, **options)
-
-
-def adam(parameters):
-    return torch.optim.Adam(parameters, 1e-2)
-
-
-def train(loss_of, *optimizers, batches=None, bad=None):
-    for batch in batches or loader(bad):
-        loss_of(batch[0]).square().mean().backward()
-        for optimizer in optimizers:
-            optimizer.step()
-            optimizer.zero_grad()
-
-
 def watched():
     return sorted(f"{type(probe.inner).__name__} ({probe.library})" for probe in runtime.current.probes())
-
-
-def is_finite(*modules):
-    return all(bool(t.isfinite().all()) for module in modules for t in (*module.parameters(), *module.buffers()))
 
 
 # Each returns what the loop calls, the module that is trained, and its optimizers.
@@ -495,77 +458,3 @@ def with_a_new_head(launched):
 def test_a_model_that_is_rebuilt_from_its_parts_stays_protected(how):
     ranks = run_ranks(0, *how)
     assert ranks == [(True, "skipped")] and "warning" not in ranks.log
-
-
-def in_threads():
-    ddp_sentinel.enable()
-    models, meeting = [Root() for _ in range(3)], threading.Barrier(3, timeout=60)
-
-    def fit(model):
-        meeting.wait()  # All bring their first optimizer at once.
-        optimizer = adam(model.parameters())
-        for bad in (None, 5, 9):
-            train(model, optimizer, bad=bad)
-            meeting.wait()
-
-    with concurrent.futures.ThreadPoolExecutor(3) as pool:
-        list(pool.map(fit, models))
-    return is_finite(*models), {ddp_sentinel.of(model).last_incident.culprits[0].reason for model in models}
-
-
-def test_no_replay_disturbs_the_models_of_other_threads():
-    assert run_ranks(0, in_threads) == [(True, {"another thread trains a model, and a replay would disturb it"})]
-
-
-def readers_of_a_gradient():
-    readers = set()
-
-    class Overheard(nn.Parameter):
-        @property
-        def grad(self):
-            readers.add(threading.current_thread().name)
-            return super().grad
-
-        @grad.setter
-        def grad(self, value):
-            torch.Tensor.grad.__set__(self, value)
-
-    ddp_sentinel.enable()
-    ours, theirs = Root(), Root()
-    ours.last.bias = Overheard(ours.last.bias.detach())
-    train(ours, adam(ours.parameters()))
-    with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        pool.submit(lambda: train(theirs, adam(theirs.parameters()), bad=5)).result(60)
-    return readers, ddp_sentinel.of(theirs).last_incident.action
-
-
-def test_no_thread_reads_the_gradients_of_a_model_that_another_trains():
-    """torch crashes if one thread reads `.grad` while another frees it."""
-    assert run_ranks(0, readers_of_a_gradient) == [({"MainThread"}, "skipped")]
-
-
-def with_a_model_that_dies_in_a_replay():
-    ddp_sentinel.enable()
-    gc.disable()
-    doomed, model = Root(), Root()
-    doomed.itself = [doomed]
-    train(doomed, adam(doomed.parameters()))
-    del doomed
-    model.first.register_forward_hook(lambda *_: runtime.current.recording.replay and (gc.collect(), None)[1])
-    train(model, adam(model.parameters()), bad=5)
-    return ddp_sentinel.of(model).last_incident.culprits[0].verdict
-
-
-def test_a_model_that_awaits_the_collector_does_not_break_a_diagnosis():
-    assert run_ranks(0, with_a_model_that_dies_in_a_replay) == ["data"]
-
-
-def exported():
-    ddp_sentinel.enable()
-    train(model := Root(), adam(model.parameters()))
-    expected = model.eval()(data())
-    return torch.equal(torch.export.export(model, (data(),), strict=True).module()(data()), expected)
-
-
-def test_a_strict_export_after_a_forward_with_gradients():
-    assert run_ranks(0, exported) == [True]
