@@ -171,7 +171,7 @@ def _first_facts(incident: Incident) -> str:
         sample.index for culprit in incident.culprits[:1] for sample in culprit.batch if sample.index is not None
     ]
     where = f" on {wording.ranks(ranks)}" if ranks else ""
-    batch = f", in the batch of samples {console.some(indices, 8)}" if indices else ""
+    batch = f", in the batch of sample{'s' * (len(indices) > 1)} {console.some(indices, 8)}" if indices else ""
     return f"{incident.kind.replace('non_', 'non-').replace('_', ' ')}{where}{batch}"
 
 
