@@ -13,7 +13,7 @@ class Prelude:
         self.is_over = False
         """The watched forward has started. All is recorded from there to backward."""
         self.may_be_evaluation = False
-        """Training has not drawn on the latest batch's loader. Only a recording shows that its batches can go."""
+        """A loader has started, or training never drew on it. Only a recording shows that its batches can go."""
         self._cost = self._to_skip = self._backoff = 0
 
     @property
@@ -34,7 +34,7 @@ class Prelude:
             self._to_skip, self._backoff = self._backoff, min(2 * self._backoff + 1, _MAX_SKIPPED)
         else:
             self._backoff = 0
-        self.is_over = True
+        self.is_over, self.may_be_evaluation = True, False
 
     def restart(self) -> None:
         self.is_over, self._cost = False, 0

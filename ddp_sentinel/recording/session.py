@@ -59,7 +59,7 @@ class Recording:
         self.budget.hold(batch, info.held())
         if here:
             batch.evaluated = not torch.is_grad_enabled()
-            self.recorder.prelude.may_be_evaluation = info.loader not in self.batches.trained_loaders
+            self.recorder.prelude.may_be_evaluation |= info.loader not in self.batches.trained_loaders
             self._add_batch(batch, tensors)
         else:
             self.batches.from_other_threads.append(batch)
@@ -79,6 +79,7 @@ class Recording:
     def end_evaluation(self, loader: int | None) -> None:
         """Keep nothing of the batches that only an evaluation used. With None, a loader has started or ended."""
         self.batches.expects_reuse &= loader is not None
+        self.recorder.prelude.may_be_evaluation |= loader is None
         if self.batches.waiting and self.batches.drop_evaluated(loader) and self.is_between_steps():
             self._keep_only_waiting()
             self.recorder.prelude.restart()

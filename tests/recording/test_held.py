@@ -36,7 +36,7 @@ from tests.support.ranks import run_ranks
 pytestmark = pytest.mark.ranks
 
 
-def most_outputs_alive(called, context, rollouts=0):
+def most_outputs_alive(called, context, rollouts=0, data="another loader"):
     gc.disable()
     model, outputs, most = ddp_sentinel.wrap(parallel(Net(), "ddp")), [], 0
 
@@ -45,9 +45,11 @@ def most_outputs_alive(called, context, rollouts=0):
             y = sum((model(x) for _ in range(rollouts)), y)
         return F.mse_loss(model(x), y)
 
-    fit(model, training := points(), loss)
+    training, other = points(), points(steps=30)
+    batches = {"another loader": other, "one that has started": iter(other), "the training loader": training}[data]
+    fit(model, training, loss)
     model.train(not rollouts)
-    for x, y in points(steps=6 * len(training)):
+    for x, y in batches:
         with context():
             output = (model if called == "wrapper" else model.module)(x)
             F.mse_loss(output, y).item()
@@ -64,8 +66,9 @@ def test_an_evaluation_leaves_nothing(called, context):
 
 
 @pytest.mark.parametrize("context", [torch.no_grad, contextlib.nullcontext])
-def test_so_does_one_in_a_loop_whose_rollouts_are_too_long_to_record(context):
-    ((most, at_the_end),) = run_ranks(1, most_outputs_alive, "module", context, 40)
+@pytest.mark.parametrize("data", ["one that has started", "the training loader"])
+def test_so_does_one_in_a_loop_whose_rollouts_are_too_long_to_record(context, data):
+    ((most, at_the_end),) = run_ranks(1, most_outputs_alive, "module", context, 40, data)
     assert most <= 2 and at_the_end == 0
 
 
