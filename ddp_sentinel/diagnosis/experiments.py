@@ -351,6 +351,8 @@ class Experiments:
         if self._is_widespread(len(found)):
             culprit.samples = []
             return self._note(search_failure="many samples set it off, and so do other ranks': suspect the weights")
+        if search.all_replaced and self._symptom.loss_limit < math.inf:  # The other samples may be as hard.
+            return self._note(search_failure="its loss is over the limit with other samples too")
         culprit.samples = found or culprit.samples
         cured_without = len(culprit.samples) if search.cured else 0
         self._note(

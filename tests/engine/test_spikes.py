@@ -94,13 +94,13 @@ def test_a_shift_in_all_the_data_blames_no_sample_and_is_soon_accepted(wrapper):
     assert all("every rank's step has spiked" in culprit.reason for culprit in incidents[0].culprits)
 
 
-def just_over_the_limit(wrapper):
+def over_the_limit(wrapper, by):
     def loss(model, batch):
         return regress(model, batch) / 1000 + batch[1][:, 0].mean()
 
     def edit(x, y):
         y[:, 0] = 1
-        y[40 * ROWS : 41 * ROWS, 0] += rank() / 2
+        y[40 * ROWS : 41 * ROWS, 0] += by[rank()]
         return x, y
 
     return Job(wrapper, loss=loss, edit_data=edit, steps=42, options={"spike_sigma": 30, "spikes": "skip"})
@@ -108,5 +108,10 @@ def just_over_the_limit(wrapper):
 
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 def test_a_spike_near_its_limit_blames_no_sample_and_says_why(wrapper):
-    culprit = assert_same_bits(2, just_over_the_limit, wrapper, leave_out=[40])[0].culprit
+    culprit = assert_same_bits(2, over_the_limit, wrapper, (0, 0.5), leave_out=[40])[0].culprit
     assert (culprit.rank, culprit.samples) == (1, []) and culprit.reason.startswith("the spike is too near its limit")
+
+
+def test_a_loss_that_is_over_its_limit_with_another_ranks_samples_too_is_not_put_down_to_numerics():
+    culprit = watch(2, over_the_limit, "ddp", (0.5, 12))[0].culprit
+    assert (culprit.rank, culprit.verdict) == (1, "unknown") and "with other samples too" in culprit.reason
