@@ -7,7 +7,7 @@ from typing import NamedTuple
 NORM_LIMIT = math.sqrt((2 - 2.0**-23) * 2.0**127)
 """From here on an fp32 norm is inf, though every value is finite."""
 HALF_MAX = 65504.0
-SAME_DATA = 0.5
+SAME_DATA, SECOND_PASS = 0.5, 0.75
 MENDED, UNSOUND = 1, 2
 
 
@@ -28,7 +28,8 @@ class StepStats(NamedTuple):
     negated_forwards: float = -math.inf
     """Its maximum over the ranks gives the fewest forwards."""
     gradients_kept: float = 0
-    """1 if the loop kept the gradients of the last checked backward; SAME_DATA if it cleared them for another pass."""
+    """1 if the loop kept the gradients of the last checked backward. If it cleared them after an incident: SAME_DATA
+    if this may be another pass of that step, and SECOND_PASS if the loop has also moved the weights for it."""
     measure_failed: float = 0
     """A rank failed to measure, so its zeros prove nothing."""
     loss_limit: float = 0.0

@@ -4,10 +4,9 @@ import dataclasses
 import enum
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from ddp_sentinel.core import policy
-from ddp_sentinel.core.stats import SAME_DATA, ReducedStats, StepStats
+from ddp_sentinel.core.stats import SAME_DATA, SECOND_PASS, ReducedStats, StepStats
 
 _MAX_PASSES = 4
 
@@ -28,15 +27,6 @@ class Skip:
     """The ids of the unwatched parameters that the bad backward reached."""
 
 
-class FirstPass(NamedTuple):
-    """A spike that was skipped at this check of its step. The loop then cleared the gradients, and took no new data."""
-
-    check: int
-    skip: Skip
-    limits: tuple[float, float]
-    """Those that it passed. The baseline has taken the spike in since, and would let the same one through."""
-
-
 @dataclass
 class StepState:
     phase: Phase = Phase.OPEN
@@ -46,8 +36,6 @@ class StepState:
     """As in `StepStats`."""
     after_cleared_skip: bool = False
     """The loop cleared a bad backward's gradients itself. It may have kept a copy, to combine with later ones."""
-    first_pass: FirstPass | None = None
-    """The step before, if this may be its second pass. That shows only when the same micro-batch spikes again."""
     has_side_backward: bool = False
     """A backward ran that did not reach the model."""
     went_round: bool = False
@@ -59,8 +47,6 @@ class StepState:
     finding: str | None = None
     has_incident: bool = False
     skip: Skip | None = None
-    decided_at: int = 0
-    """The number of the check that opened the latest incident."""
     skip_is_fresh: bool = False
     """The latest backward is one of this step, and no other has started since."""
     bad_gradients: bool = False
@@ -95,26 +81,12 @@ class StepState:
 
     def is_abandoned(self, agreed: StepStats) -> bool:
         """Whether the loop has dropped this step with no update, so that the backward of `agreed` starts another."""
-        if self.phase is Phase.OPEN or agreed.gradients_kept >= 1:
+        if self.phase is Phase.OPEN or agreed.gradients_kept >= SECOND_PASS:
             return False
         norm = agreed.unscaled(agreed.norm)
         is_bad = not math.isfinite(norm + agreed.loss) or policy.is_spike(agreed, norm, agreed.loss)
-        # A second pass over the same bad data, as under SAM, is the same fault.
+        # Another bad pass over what may be the same data is the same fault.
         return not (self.skip and is_bad and agreed.gradients_kept == SAME_DATA and self.checks < _MAX_PASSES)
-
-    def as_first_pass(self, agreed: StepStats) -> FirstPass | None:
-        """For an abandoned step. A NaN is left out, since it spoils the weights that a second pass starts from."""
-        may_repeat = self.finding == "spike" and agreed.gradients_kept == SAME_DATA and not self.is_counted
-        limits = agreed.spike_limit, agreed.loss_limit
-        return FirstPass(self.decided_at, self.skip, limits) if may_repeat and self.skip else None
-
-    def repeats_first_pass(self, finding: str) -> bool:
-        """If so, the skip of that pass is in force again, and needs no incident of its own."""
-        if self.first_pass is None or (finding, self.checks) != ("spike", self.first_pass.check):
-            return False
-        self.decide(finding, self.first_pass.skip)
-        self.is_counted = True
-        return True
 
     def check(self, stats: ReducedStats) -> None:
         """The ranks have reduced their stats. A decided skip stays in force."""
@@ -137,7 +109,7 @@ class StepState:
 
     def decide(self, finding: str, skip: Skip | None) -> None:
         """An incident was opened in this step. `skip` is None if it is only observed."""
-        self.finding, self.has_incident, self.decided_at = finding, True, self.checks
+        self.finding, self.has_incident = finding, True
         if skip is not None:
             self._move(Phase.SKIPPING)
             related = skip.related | self.skip.related if self.skip else skip.related

@@ -24,7 +24,7 @@ from ddp_sentinel.core.drift import JOINED
 from ddp_sentinel.core.policy import Inspection
 from ddp_sentinel.core.records import Fault, Finding
 from ddp_sentinel.core.run_up import WEIGHTS_LOADED
-from ddp_sentinel.core.stats import MENDED, SAME_DATA, UNSOUND, ReducedStats, StepStats
+from ddp_sentinel.core.stats import MENDED, UNSOUND, ReducedStats, StepStats
 from ddp_sentinel.core.step import Phase, Skip, StepState
 from ddp_sentinel.core.verdict import Divergence
 from ddp_sentinel.diagnosis.case import DiagnosisHistory, StepContext
@@ -34,6 +34,7 @@ from ddp_sentinel.engine.incidents import Investigation
 from ddp_sentinel.engine.local import Diagnose, LocalIncidents
 from ddp_sentinel.engine.local_faults import LocalFaults
 from ddp_sentinel.engine.measurement import Measurement
+from ddp_sentinel.engine.passes import Passes
 from ddp_sentinel.engine.recovery import Recovery
 from ddp_sentinel.engine.repeats import Repeats
 from ddp_sentinel.engine.unreduced import UnreducedUpdates
@@ -87,7 +88,6 @@ class Sentinel:
         self._saved_for: tuple[Batch, ...] = ()
         """The batches of the forward without gradients before which the buffers were saved."""
         self._all_reduces_early = False
-        self._deliveries_at_skip = 0
         self._backup: WeightBackup | None = None
         self._takes_one_pass = False
         self._skips_in_a_row = 0
@@ -100,6 +100,7 @@ class Sentinel:
         self._updates_without_backward = 0
         self._vitals, self._repeats, self._diagnoses = Vitals(probe), Repeats(), DiagnosisHistory()
         self._updates, self._forwards = UpdateTracker(probe), ForwardLog(probe.model, recording)
+        self._passes = Passes(probe, self._forwards)
         guards: dict[type, Any] = {kind: kind(probe, self._updates, self._forwards, all_probes) for kind in GUARDS}
         self._guards = list(guards.values())
         self._weights: WeightGuard = guards[WeightGuard]
@@ -223,10 +224,11 @@ class Sentinel:
         with console.best_effort("preparing for backward"):
             if step.phase is not Phase.OPEN and not self._probe.locates_faults:
                 self._note_kept_gradients()
+            elif not step.backwards:
+                self._passes.first_backward_starts()
             if scaler is not None:
                 self._probe.readings.expect_scale(self._vitals.scales.scale or scaler._init_scale)
             limits = self._vitals.baseline.limits(self.options, self._vitals.run_up.first_norm)
-            limits = step.first_pass.limits if step.first_pass else limits
             self._desync.backward_starts()
 
         def losses() -> list[Tensor]:
@@ -253,8 +255,7 @@ class Sentinel:
         step, forwards = self._current, self._forwards
         if step.phase is not Phase.OPEN and not forwards.unchecked:
             with console.best_effort("preparing for backward"):
-                same_data = forwards.recording.batches.deliveries == self._deliveries_at_skip
-                step.gradients_kept = self._updates.gradients_were_kept(step.skip) or SAME_DATA * same_data
+                step.gradients_kept = self._updates.gradients_were_kept(step.skip) or self._passes.evidence()
 
     def _forget_backwards(self) -> None:
         self._forwards.unchecked, self._current.backwards = [], 0
@@ -287,7 +288,11 @@ class Sentinel:
         if not sync.reduced:
             return None
         all_reduce = measurement.all_reduce or measurement.start_all_reduce()
-        return self._check(*all_reduce.finish(self._vitals.sample(self.step, scaled=backward.scale is not None)))
+        finding = self._check(*all_reduce.finish(self._vitals.sample(self.step, scaled=backward.scale is not None)))
+        if self._current.skip and finding is None:  # The loop may drop the step itself, with no update to do this at.
+            with console.best_effort("undoing the step", protects=True):
+                self._probe.buffers.restore()
+        return finding
 
     def _announce(self) -> None:
         self._is_announced = True
@@ -299,7 +304,7 @@ class Sentinel:
         agreed, finding = stats.agreed, None
         self._all_reduces_early = not agreed.signals[policy.OUTSIDE]
         if self._current.is_abandoned(agreed):
-            self._start_afresh(agreed)
+            self._start_afresh()
         else:
             self.step = int(agreed.step)
         self._current.check(stats)
@@ -317,7 +322,7 @@ class Sentinel:
             self._recovery.dropping.more_have_come(self._forwards.unchecked)
         if agreed.signals[HIGHEST] and (drift := self._drift.compare(stats, self._current.finding)):
             self._report_drift(drift)
-        if agreed.copy_is_due and is_sound and not self._current.first_pass:  # The loop may have moved the weights.
+        if agreed.copy_is_due and is_sound:
             scaler = self._step_scaler or self._scaler
             is_ordinary = functools.partial(self._vitals.is_ordinary, self.step, self._current)
             self._recovery.rollbacks.copy(self.step, self.options, is_ordinary, scaler, agreed.scale)
@@ -348,8 +353,6 @@ class Sentinel:
 
     def _investigate(self, finding: Finding, together: "list[Sentinel]", roots: list[Tensor]) -> Incident | None:
         """Decide, diagnose, act and publish, for all the models of a backward on these ranks. Runs collectives."""
-        if len(together) == 1 and self._current.repeats_first_pass(finding.name):
-            return None
         context = self._context()
         plan = self._recovery.plan(finding.name, context, self._current, self._skips_in_a_row)
         report = inspection.rank_report(context, finding, plan, list(self._vitals.run_up.past), self.last_incident)
@@ -392,6 +395,9 @@ class Sentinel:
         self._drift.is_urgent |= any(culprit.stage != "input" for culprit in incident.culprits)
         if incident.action == "dropped":
             return step.mend()
+        if incident.action != "observed" or (finding.name == "spike" and self._probe.optimizers):
+            with console.best_effort("noting the weights"):
+                self._passes.note_incident(may_move_weights=not self._takes_one_pass and not self._probe.runs_update)
         if incident.action == "observed":
             step.decide(finding.name, None)
             # A fault that is only observed goes on spoiling later steps. Those are not new incidents.
@@ -402,7 +408,6 @@ class Sentinel:
                 self._lasting = policy.STATE
             return
         step.decide(finding.name, Skip(leads))
-        self._deliveries_at_skip = self._forwards.recording.batches.deliveries
         with console.best_effort("undoing the step", protects=True):
             if not self._takes_one_pass and self._backup is None and not self._probe.sharded:
                 self._backup = WeightBackup(self._probe, self._forwards.recording.budget.limit)
@@ -449,7 +454,7 @@ class Sentinel:
         is_news = not step.has_incident and step.stats is not None and (finding := self._inspect(step.stats))
         return self._investigate(finding, [self], []) if is_news and finding else None
 
-    def _start_afresh(self, agreed: StepStats) -> None:
+    def _start_afresh(self) -> None:
         """The loop cleared the gradients with no optimizer step: it updates by hand, or dropped them itself."""
         old, fresh = self._current, self._forwards.unchecked
         was_skipped = old.skip is not None and old.skip.leads
@@ -462,8 +467,6 @@ class Sentinel:
         self._current = StepState(
             backwards=len(fresh), checks=0 if was_skipped else old.checks, after_cleared_skip=after_skip
         )
-        if was_skipped and (first_pass := old.as_first_pass(agreed)):
-            self._current.first_pass, self._buffers_saved = first_pass, True  # The old copy serves both passes.
         self._forwards.unchecked = fresh
         for index, micro in enumerate(fresh):
             micro.index = index
@@ -473,6 +476,7 @@ class Sentinel:
         step, backup, self._backup = self._current, self._backup, None
         self._previous, self._current, self._forwards.unchecked = step, StepState(), []
         skipped, self._buffers_saved, self._step_scaler = step.close(), False, None
+        self._passes.forget()
         with console.best_effort("undoing the step", protects=True):
             if backup is not None:
                 backup.restore_if_non_finite()
@@ -514,6 +518,7 @@ class Sentinel:
     def _weights_loaded(self) -> None:
         self._weights.note_load()
         self._recovery.rollbacks.forget()
+        self._passes.forget()
         self._vitals.run_up.note_event(self.step, WEIGHTS_LOADED)
         self._buffers_saved, self._lasting = False, None
 

@@ -18,11 +18,11 @@ class Checksums:
     def watch(self, owner: object, tensors: Named) -> None:
         """Syncs with the device, the first time that it is given this owner."""
         if id(owner) not in self._before:
-            self._before[id(owner)] = tensors, _sums(tensors())
+            self._before[id(owner)] = tensors, sums(tensors())
 
     def changed(self) -> list[str]:
         """Syncs with the device."""
-        compared = [(before, _sums(tensors())) for tensors, before in self._before.values()]
+        compared = [(before, sums(tensors())) for tensors, before in self._before.values()]
         return [name for before, now in compared for name in before | now if before.get(name) != now.get(name)]
 
 
@@ -34,7 +34,7 @@ def state_of(probe: Probe) -> Iterator[tuple[str, Tensor]]:
     yield from probe.module.named_buffers()
 
 
-def _sums(tensors: Iterable[tuple[str, Tensor]]) -> dict[str, int]:
+def sums(tensors: Iterable[tuple[str, Tensor]]) -> dict[str, int]:
     by_device: dict[torch.device, dict[str, Tensor]] = {}
     for name, tensor in tensors:
         is_special = tensor.is_nested or tensor.is_quantized or torch.nn.parameter.is_lazy(tensor)
@@ -42,6 +42,6 @@ def _sums(tensors: Iterable[tuple[str, Tensor]]) -> dict[str, int]:
             by_device.setdefault(tensor.device, {})[name] = checksum(tensor)
     return {
         name: total
-        for sums in by_device.values()
-        for name, total in zip(sums, torch.stack(list(sums.values())).tolist(), strict=True)
+        for totals in by_device.values()
+        for name, total in zip(totals, torch.stack(list(totals.values())).tolist(), strict=True)
     }

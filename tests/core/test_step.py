@@ -5,7 +5,7 @@ import math
 import pytest
 
 from ddp_sentinel.core import policy
-from ddp_sentinel.core.stats import SAME_DATA, ReducedStats, StepStats
+from ddp_sentinel.core.stats import SAME_DATA, SECOND_PASS, ReducedStats, StepStats
 from ddp_sentinel.core.step import Phase, Skip, StepState
 
 pytestmark = pytest.mark.pure
@@ -107,6 +107,8 @@ def test_what_is_news(so_far, lasting, finding, is_news):
         ("overflow skip", SAME_DATA, 1, True),
         ("overflow skip", SAME_DATA, math.inf, False),
         ("overflow skip overflow overflow overflow", SAME_DATA, math.inf, True),
+        ("overflow skip overflow overflow overflow", SECOND_PASS, math.inf, False),
+        ("check observe", SECOND_PASS, 1, False),
     ],
 )
 def test_when_cleared_gradients_end_a_step(events, kept, norm, abandoned):

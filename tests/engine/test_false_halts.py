@@ -19,7 +19,6 @@ from tests.support.jobs import (
     ROWS,
     WRAPPERS,
     Net,
-    digest,
     indices,
     parallel,
     rank,
@@ -156,30 +155,6 @@ def test_a_buffer_that_a_sample_spoils_is_that_samples_fault(how, step):
         [step * ROWS + 1],
         "data",
     )
-
-
-def sharpness_aware(subtracts):
-    model = ddp_sentinel.wrap(parallel(Net(nn.BatchNorm1d(10)), "ddp"))
-    optimizer, weights, moved = torch.optim.SGD(model.parameters(), 0.1), list(model.parameters()), []
-    for x, y in points(NAN):
-        before = [weight.detach().clone() for weight in weights]
-        F.mse_loss(model(x), y).backward()
-        shifts = [0.05 * weight.grad for weight in weights]
-        torch._foreach_add_([weight.data for weight in weights], shifts)
-        optimizer.zero_grad()
-        F.mse_loss(model(x), y).backward()
-        for weight, old, shift in zip(weights, before, shifts, strict=True):
-            weight.data.copy_(weight.data - shift if subtracts else old)
-        optimizer.step()
-        optimizer.zero_grad()
-        moved.append(digest(weights) != digest(before))
-    return moved, all(bool(tensor.isfinite().all()) for tensor in model.state_dict().values())
-
-
-@pytest.mark.parametrize("subtracts", [False, True])
-def test_two_passes_over_a_bad_sample_are_one_skipped_step(subtracts):
-    results = run_ranks(2, sharpness_aware, subtracts)
-    assert results == [([True, True, False, True, True], True)] * 2 and indices(only_culprit(results)) == [BAD]
 
 
 def with_threads(wrap, leave_out, wrapper, how):

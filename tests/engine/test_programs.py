@@ -52,10 +52,11 @@ def test_a_remedy_agrees_with_the_same_by_hand(pair, wrapper, action):
     assert pair.check(program) == [] and pair.actions == {action: 1}
 
 
-@pytest.mark.parametrize("wrapper", ["plain", "ddp", "fsdp2"])
-def test_two_passes_over_a_spike_in_a_later_micro_batch_are_one_skipped_step(pair, wrapper):
-    loop = {"micro_batches": 3, "update": "two_passes", "state": ("batch_norm",)}
-    assert pair.check(Program(wrapper=wrapper, **loop, **REMEDIES["spike skipped"])) == []
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp1", "fsdp2"])
+@pytest.mark.parametrize("fault", [REMEDIES["spike skipped"], {"fault": Fault("input", 2, 1, 1)}], ids=["spike", "NaN"])
+def test_two_passes_over_a_fault_in_a_later_micro_batch_are_one_skipped_step(pair, wrapper, fault):
+    loop = {"micro_batches": 4, "update": "two_passes", "state": ("batch_norm",)}
+    assert pair.check(Program(wrapper=wrapper, **loop, **fault)) == []
 
 
 @pytest.mark.parametrize(("options", "kinds"), [((("drift_every", 1),), set()), ((("drift", "off"),), {"incidents"})])

@@ -1,0 +1,49 @@
+"""Tells a second pass over a bad step's data, as under SAM, from a new step. Both follow cleared gradients."""
+
+import weakref
+
+from ddp_sentinel.core.stats import SAME_DATA, SECOND_PASS
+from ddp_sentinel.probes.base import Probe
+from ddp_sentinel.recording.batches import ForwardData
+from ddp_sentinel.recording.forwards import ForwardLog
+from ddp_sentinel.replay.checksums import sums
+
+
+class Passes:
+    def __init__(self, probe: Probe, forwards: ForwardLog) -> None:
+        self._probe, self._forwards = probe, forwards
+        self._first: weakref.ref[ForwardData] | None = None
+        self._deliveries: int | None = None
+        self._weights: dict[str, int] | None = None
+
+    def first_backward_starts(self) -> None:
+        self._first = weakref.ref(self._forwards.pending[0].data) if self._forwards.pending else None
+
+    def note_incident(self, *, may_move_weights: bool) -> None:
+        """Syncs with the device, if the loop may move the weights before its update."""
+        self._deliveries = self._forwards.recording.batches.deliveries
+        self._weights = self._checksums() if may_move_weights else None
+
+    def forget(self) -> None:
+        self._deliveries = self._weights = None
+
+    def evidence(self) -> float:
+        """For the first backward after the gradients were cleared. After an incident it syncs with the device."""
+        before, self._weights = self._weights, None  # The loop moves them back, too, and that starts no pass.
+        if self._forwards.recording.batches.deliveries != self._deliveries:
+            return 0
+        signs = (before is not None and before != self._checksums()) + (not self._has_other_inputs())
+        return (0, SAME_DATA, SECOND_PASS)[signs]
+
+    def _checksums(self) -> dict[str, int]:
+        return sums((shard.name, shard.weight) for shard in self._probe.shards() if shard.parameter.requires_grad)
+
+    def _has_other_inputs(self) -> bool:
+        """A loop with no loader shows new data in no other way."""
+        first, pending = self._first() if self._first else None, self._forwards.pending
+        if first is None or not first.inputs or first.batches or first.candidates or not pending:
+            return False
+        old, new = (
+            sums((str(at), tensor) for at, tensor in enumerate(each.inputs)) for each in (first, pending[0].data)
+        )
+        return old != new

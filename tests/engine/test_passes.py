@@ -1,0 +1,116 @@
+"""A loop that clears its gradients with no update may start another pass of the step, or a new step."""
+
+import contextlib
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import ddp_sentinel
+from tests.support.jobs import NAN, ROWS, Net, digest, indices, parallel, rank
+from tests.support.loops import BAD, only_culprit, points
+from tests.support.ranks import run_ranks
+
+pytestmark = pytest.mark.ranks
+
+STEPS, BAD_STEP = 15, 12
+
+
+def sharpness_aware(subtracts):
+    model = ddp_sentinel.wrap(parallel(Net(nn.BatchNorm1d(10)), "ddp"))
+    optimizer, weights, moved = torch.optim.SGD(model.parameters(), 0.1), list(model.parameters()), []
+    for x, y in points(NAN):
+        before = [weight.detach().clone() for weight in weights]
+        F.mse_loss(model(x), y).backward()
+        shifts = [0.05 * weight.grad for weight in weights]
+        torch._foreach_add_([weight.data for weight in weights], shifts)
+        optimizer.zero_grad()
+        F.mse_loss(model(x), y).backward()
+        for weight, old, shift in zip(weights, before, shifts, strict=True):
+            weight.data.copy_(weight.data - shift if subtracts else old)
+        optimizer.step()
+        optimizer.zero_grad()
+        moved.append(digest(weights) != digest(before))
+    return moved, all(bool(tensor.isfinite().all()) for tensor in model.state_dict().values())
+
+
+@pytest.mark.parametrize("subtracts", [False, True])
+def test_two_passes_over_a_bad_sample_are_one_skipped_step(subtracts):
+    results = run_ranks(2, sharpness_aware, subtracts)
+    assert results == [([True, True, False, True, True], True)] * 2 and indices(only_culprit(results)) == [BAD]
+
+
+def batches_of_two(bad, has_loader, steps=STEPS):
+    """`bad` maps (rank, step, micro-batch) to a factor for one sample."""
+    x, y = points(steps=2 * steps).dataset.tensors
+    for (guilty, step, micro_batch), factor in bad.items():
+        for field in (x, y) if guilty == rank() else ():
+            field[(2 * step + micro_batch) * ROWS] *= factor
+    loader = DataLoader(TensorDataset(x, y), 2 * ROWS)
+    return loader if has_loader else zip(x.split(2 * ROWS), y.split(2 * ROWS), strict=True)
+
+
+def accumulate(model, x, y):
+    for part, target in zip(x.chunk(2), y.chunk(2), strict=True):
+        F.mse_loss(model(part), target).backward()
+
+
+def climbs(how, spikes="skip"):
+    parts = [nn.Linear(6, 6), Net()] if how == "two models" else [Net(nn.BatchNorm1d(10))]
+    watched = [ddp_sentinel.wrap(parallel(part, "ddp"), spikes=spikes) for part in parts]
+    model, moved = nn.Sequential(*watched), []
+    optimizer, weights = torch.optim.Adam(model.parameters(), 0.01), list(model.parameters())
+    steps = BAD_STEP - 1 if how == "join" and rank() == 0 else STEPS
+    with watched[0].join() if how == "join" else contextlib.nullcontext():
+        for x, y in batches_of_two({(1, BAD_STEP, 1): 1e6}, how != "no loader", steps):
+            before, state = [weight.detach().clone() for weight in weights], digest(weights, list(model.buffers()))
+            accumulate(model, x, y)
+            torch._foreach_add_([weight.data for weight in weights], [1e-3 * weight.grad.sign() for weight in weights])
+            optimizer.zero_grad()
+            accumulate(model, x, y)
+            torch._foreach_copy_([weight.data for weight in weights], before)
+            if how != "drops the step itself" or len(moved) != BAD_STEP:
+                optimizer.step()
+            optimizer.zero_grad()
+            moved.append(digest(weights, list(model.buffers())) != state)
+    return [step for step, has_moved in enumerate(moved) if not has_moved], ddp_sentinel.of(watched[-1]).step
+
+
+@pytest.mark.parametrize("how", ["no loader", "two models", "join", "drops the step itself"])
+def test_two_passes_over_a_spike_in_the_second_micro_batch_are_one_skipped_step(how):
+    results = run_ranks(2, climbs, how)
+    assert results[1] == ([BAD_STEP], STEPS) and only_culprit(results, BAD_STEP).rank == 1
+
+
+def test_the_second_pass_over_an_observed_spike_leaves_its_verdict_alone():
+    results = run_ranks(2, climbs, "one model", "observe")
+    assert only_culprit(results, BAD_STEP, "observed").verdict == "data"
+
+
+def guards_itself(bad, goes_back):
+    model = ddp_sentinel.wrap(parallel(Net(), "ddp"), spikes="skip")
+    optimizer, weights, unmoved = torch.optim.SGD(model.parameters(), 0.01), list(model.parameters()), []
+    for step, (x, y) in enumerate(batches_of_two(bad, has_loader=False)):
+        accumulate(model, x, y)
+        if nn.utils.get_total_norm([weight.grad for weight in weights]) < 100:
+            before = digest(weights)
+            optimizer.step()
+            unmoved += [step] * (digest(weights) == before)
+        elif goes_back:
+            torch._foreach_mul_([weight.data for weight in weights], 0.5)
+        optimizer.zero_grad()
+    return unmoved, ddp_sentinel.of(model).step
+
+
+@pytest.mark.parametrize(("micro_batch", "factor"), [(0, NAN), (1, 1e6)])
+def test_bad_steps_in_a_row_on_other_data_are_told_apart_without_a_loader(micro_batch, factor):
+    bad = {(1, BAD_STEP, micro_batch): factor, (0, BAD_STEP + 1, micro_batch): factor}
+    results = run_ranks(2, guards_itself, bad, False)
+    assert results == [([], STEPS)] * 2
+    assert [(each.step, each.culprits[0].rank) for each in results.incidents()] == [(BAD_STEP, 1), (BAD_STEP + 1, 0)]
+
+
+def test_a_loop_that_mends_its_weights_after_a_bad_step_keeps_its_next_update():
+    assert run_ranks(2, guards_itself, {(1, BAD_STEP, 1): NAN}, True) == [([], STEPS)] * 2
