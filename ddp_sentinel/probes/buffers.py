@@ -157,6 +157,8 @@ class BufferSnapshot:
             now = slot.get()
             if only_non_finite and (now is None or is_finite(now) or not (is_finite(before) or now.isnan().any())):
                 continue
+            if now is not None and now.shape != before.shape and not (now.isnan() | now.eq(math.inf)).any():
+                continue  # A cache has grown, and the module may keep its length in an attribute.
             slot.owner[slot.key] = tensor
             # Through `.data`, since a graph that is still alive may have saved this very version.
             if tensor.shape == before.shape:
