@@ -36,6 +36,10 @@ class StepState:
     """As in `StepStats`."""
     after_cleared_skip: bool = False
     """The loop cleared a bad backward's gradients itself. It may have kept a copy, to combine with later ones."""
+    after_cleared_spike: bool = False
+    """That backward was a spike, and the next one may have had the same data."""
+    awaits_repeat: bool = False
+    """What looks like a second pass of this skipped step has been sound so far. If it stays so, it was a new step."""
     has_side_backward: bool = False
     """A backward ran that did not reach the model."""
     went_round: bool = False
@@ -83,16 +87,32 @@ class StepState:
         """Whether the loop has dropped this step with no update, so that the backward of `agreed` starts another."""
         if self.phase is Phase.OPEN or agreed.gradients_kept >= SECOND_PASS:
             return False
-        norm = agreed.unscaled(agreed.norm)
-        is_bad = not math.isfinite(norm + agreed.loss) or policy.is_spike(agreed, norm, agreed.loss)
         # Another bad pass over what may be the same data is the same fault.
-        return not (self.skip and is_bad and agreed.gradients_kept == SAME_DATA and self.checks < _MAX_PASSES)
+        return not (self.skip and _is_bad(agreed) and agreed.gradients_kept == SAME_DATA and self.checks < _MAX_PASSES)
+
+    def successor(self, backwards: int, *, same_data: bool) -> "StepState":
+        """The step that these backwards have begun, after the loop abandoned this one."""
+        was_skipped = self.skip is not None and self.skip.leads
+        is_spike = was_skipped and self.finding == "spike" and same_data
+        return StepState(
+            backwards=backwards,
+            checks=0 if was_skipped else self.checks,
+            after_cleared_skip=was_skipped or self.after_cleared_skip,
+            after_cleared_spike=is_spike or self.after_cleared_spike,
+        )
+
+    def limit_at_update(self) -> float:
+        """The norm from which gradients that the loop has combined still hold the spike."""
+        limit = self.stats.agreed.spike_limit if self.after_cleared_spike and self.stats and not self.scale else 0
+        return limit or math.inf
 
     def check(self, stats: ReducedStats) -> None:
         """The ranks have reduced their stats. A decided skip stays in force."""
         self._move(Phase.SKIPPING if self.skip else Phase.CHECKED)
         own, agreed = self.stats = stats
         self.went_round = self.has_unread_gradients = False
+        if self.skip and (self.awaits_repeat or agreed.gradients_kept == SECOND_PASS):
+            self.awaits_repeat = not _is_bad(agreed)
         self.checks, self.skip_is_fresh = self.checks + 1, self.skip is not None
         self.scale, self.agreed_norm = agreed.scale, agreed.unscaled(agreed.norm)
         if self.finding is None:  # Later micro-batches hold the reduced fault, on every rank.
@@ -103,6 +123,7 @@ class StepState:
         """Return whether the finding is news."""
         if inspection.bad_gradients and not self.bad_gradients:
             self.bad_gradients, self.overflowed = True, self.scale > 0 and not math.isfinite(stats.own.norm)
+        self.awaits_repeat &= finding is None  # A guard may find the fault again, as in a buffer.
         if is_news := policy.is_news(finding, inspection):
             self.finding = finding
         return is_news
@@ -133,3 +154,8 @@ class StepState:
         if self.phase is Phase.CLOSED:
             raise RuntimeError(f"a closed step cannot become {phase.name}")
         self.phase = phase
+
+
+def _is_bad(agreed: StepStats) -> bool:
+    norm = agreed.unscaled(agreed.norm)
+    return not math.isfinite(norm + agreed.loss) or policy.is_spike(agreed, norm, agreed.loss)

@@ -2,6 +2,10 @@
 
 import weakref
 
+import torch
+from torch import Tensor
+
+from ddp_sentinel.compat.tensors import holds_data, local
 from ddp_sentinel.core.stats import SAME_DATA, SECOND_PASS
 from ddp_sentinel.probes.base import Probe
 from ddp_sentinel.recording.batches import ForwardData
@@ -43,7 +47,11 @@ class Passes:
         first, pending = self._first() if self._first else None, self._forwards.pending
         if first is None or not first.inputs or first.batches or first.candidates or not pending:
             return False
-        old, new = (
-            sums((str(at), tensor) for at, tensor in enumerate(each.inputs)) for each in (first, pending[0].data)
-        )
-        return old != new
+        new = pending[0].data.inputs
+        return len(new) != len(first.inputs) or any(map(_differ, map(local, first.inputs), map(local, new)))
+
+
+def _differ(old: Tensor, new: Tensor) -> bool:
+    if any(tensor.is_nested or tensor.layout is not torch.strided or not holds_data(tensor) for tensor in (old, new)):
+        return False
+    return old.shape != new.shape or bool(((old != new) & ~(old.isnan() & new.isnan())).any())

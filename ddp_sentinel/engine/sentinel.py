@@ -255,7 +255,9 @@ class Sentinel:
         step, forwards = self._current, self._forwards
         if step.phase is not Phase.OPEN and not forwards.unchecked:
             with console.best_effort("preparing for backward"):
-                step.gradients_kept = self._updates.gradients_were_kept(step.skip) or self._passes.evidence()
+                step.gradients_kept = self._updates.gradients_were_kept(step.skip)
+                if not step.gradients_kept:  # If this fails, a new step has begun.
+                    step.gradients_kept = self._passes.evidence()
 
     def _forget_backwards(self) -> None:
         self._forwards.unchecked, self._current.backwards = [], 0
@@ -289,8 +291,8 @@ class Sentinel:
             return None
         all_reduce = measurement.all_reduce or measurement.start_all_reduce()
         finding = self._check(*all_reduce.finish(self._vitals.sample(self.step, scaled=backward.scale is not None)))
-        if self._current.skip and finding is None:  # The loop may drop the step itself, with no update to do this at.
-            with console.best_effort("undoing the step", protects=True):
+        if self._current.skip and finding is None and not self._current.awaits_repeat:
+            with console.best_effort("undoing the step", protects=True):  # The loop may never come to an update.
                 self._probe.buffers.restore()
         return finding
 
@@ -304,7 +306,7 @@ class Sentinel:
         agreed, finding = stats.agreed, None
         self._all_reduces_early = not agreed.signals[policy.OUTSIDE]
         if self._current.is_abandoned(agreed):
-            self._start_afresh()
+            self._start_afresh(same_data=bool(agreed.gradients_kept))
         else:
             self.step = int(agreed.step)
         self._current.check(stats)
@@ -454,7 +456,7 @@ class Sentinel:
         is_news = not step.has_incident and step.stats is not None and (finding := self._inspect(step.stats))
         return self._investigate(finding, [self], []) if is_news and finding else None
 
-    def _start_afresh(self) -> None:
+    def _start_afresh(self, *, same_data: bool = False) -> None:
         """The loop cleared the gradients with no optimizer step: it updates by hand, or dropped them itself."""
         old, fresh = self._current, self._forwards.unchecked
         was_skipped = old.skip is not None and old.skip.leads
@@ -463,13 +465,17 @@ class Sentinel:
             self._previous = None
         if self.options.policy == "drop":
             self._recovery.dropping.end_step(self.step, None)
-        after_skip = was_skipped or old.after_cleared_skip
-        self._current = StepState(
-            backwards=len(fresh), checks=0 if was_skipped else old.checks, after_cleared_skip=after_skip
-        )
-        self._forwards.unchecked = fresh
+        self._current, self._forwards.unchecked = old.successor(len(fresh), same_data=same_data), fresh
         for index, micro in enumerate(fresh):
             micro.index = index
+
+    def _end_sound_pass(self) -> None:
+        """At the update: what looked like a bad step's second pass has not repeated the fault."""
+        stats = self._current.stats
+        self._start_afresh()
+        if stats is not None:
+            self._current.end_backward()
+            self._current.check(stats)
 
     def _close_step(self, *, restore: bool = True) -> StepState:
         """The update has run or has been left out."""
@@ -518,7 +524,6 @@ class Sentinel:
     def _weights_loaded(self) -> None:
         self._weights.note_load()
         self._recovery.rollbacks.forget()
-        self._passes.forget()
         self._vitals.run_up.note_event(self.step, WEIGHTS_LOADED)
         self._buffers_saved, self._lasting = False, None
 

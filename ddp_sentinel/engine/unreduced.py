@@ -66,7 +66,7 @@ class UnreducedUpdates:
     ) -> Incident | None:
         """Syncs with the device."""
         data, self._data = self._data, None
-        if step.skip or self._probe.sharded or not self._updates.has_non_finite_gradients():
+        if step.skip or self._probe.sharded or not self._updates.has_bad_gradients():
             return None
         step.skip_at_update()
         known = [data for micro in micro_batches for data in micro.data]

@@ -188,6 +188,8 @@ class LibrarySteps:
 
 def _check_before_update(sentinel: Sentinel, *, under_scaler: bool) -> None:
     """The last chance to stop gradients that the checks of their backward did not settle."""
+    if sentinel._current.awaits_repeat:
+        sentinel._end_sound_pass()
     step, probe, protects = sentinel._current, sentinel._probe, sentinel.options.policy != "observe"
     if not probe.runs_update and (step.backwards or step.went_round):  # Not for a step's later optimizers.
         sentinel._drift.before_update(sentinel.step, sentinel.options)
@@ -213,7 +215,7 @@ def _check_before_update(sentinel: Sentinel, *, under_scaler: bool) -> None:
         unsettled = step.backwards and (
             by_hand or step.after_cleared_skip or step.has_unread_gradients or step.scaler_skips
         )
-        if unsettled and (step.scaler_skips or sentinel._updates.has_non_finite_gradients()):
+        if unsettled and (step.scaler_skips or sentinel._updates.has_bad_gradients(step.limit_at_update())):
             step.skip_at_update()
             if not step.is_counted:
                 console.warn_once("late", f"step {sentinel.step} is left out: its optimizer got non-finite gradients")

@@ -1,5 +1,6 @@
 """How a model gets its updates: which optimizers hold it, and whether the loop has cleared or used its gradients."""
 
+import math
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -100,13 +101,14 @@ class UpdateTracker:
             return False
         return self.has_nonzero_gradients() if skip and not skip.gradients_were_zero else bool(self._probe.gradients())
 
-    def has_non_finite_gradients(self) -> bool:
+    def has_bad_gradients(self, limit: float = math.inf) -> bool:
         """Syncs with the device. For a sharded model it runs a collective, since a NaN may be in one shard only."""
         probe, is_bad = self._probe, False
         with console.best_effort("checking the gradients at the update", protects=True):
             gradients = probe.gradients() + [p.grad for p in probe.outside if p.grad is not None]
             norm = norm_of(gradients, probe.device)
             is_bad = norm is not None and not is_finite(norm) and not all(map(is_finite, gradients))
+            is_bad |= norm is not None and limit < math.inf and float(norm) >= limit
         return bool(probe.collectives.all_reduce_max(is_bad)[0]) if probe.sharded else is_bad
 
     def has_nonzero_gradients(self) -> bool:

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import ddp_sentinel
 from tests.support.jobs import NAN, ROWS, Net, digest, indices, parallel, rank
-from tests.support.loops import BAD, only_culprit, points
+from tests.support.loops import BAD, fit, only_culprit, points, twice
 from tests.support.ranks import run_ranks
 
 pytestmark = pytest.mark.ranks
@@ -18,8 +18,21 @@ pytestmark = pytest.mark.ranks
 STEPS, BAD_STEP = 15, 12
 
 
-def sharpness_aware(subtracts):
-    model = ddp_sentinel.wrap(parallel(Net(nn.BatchNorm1d(10)), "ddp"))
+class KeepsStatistics(Net):
+    """A NaN input reaches only its buffer."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(6))
+
+    def forward(self, x):
+        self.mean.lerp_(x.mean(0), 0.1)
+        return super().forward(x.nan_to_num())
+
+
+def sharpness_aware(subtracts, spoils="all"):
+    net = Net(nn.BatchNorm1d(10)) if spoils == "all" else KeepsStatistics()
+    model = ddp_sentinel.wrap(parallel(net, "ddp", broadcast_buffers=spoils == "all"))
     optimizer, weights, moved = torch.optim.SGD(model.parameters(), 0.1), list(model.parameters()), []
     for x, y in points(NAN):
         before = [weight.detach().clone() for weight in weights]
@@ -36,9 +49,9 @@ def sharpness_aware(subtracts):
     return moved, all(bool(tensor.isfinite().all()) for tensor in model.state_dict().values())
 
 
-@pytest.mark.parametrize("subtracts", [False, True])
-def test_two_passes_over_a_bad_sample_are_one_skipped_step(subtracts):
-    results = run_ranks(2, sharpness_aware, subtracts)
+@pytest.mark.parametrize(("subtracts", "spoils"), [(False, "all"), (True, "all"), (False, "a buffer")])
+def test_two_passes_over_a_bad_sample_are_one_skipped_step(subtracts, spoils):
+    results = run_ranks(2, sharpness_aware, subtracts, spoils)
     assert results == [([True, True, False, True, True], True)] * 2 and indices(only_culprit(results)) == [BAD]
 
 
@@ -89,11 +102,12 @@ def test_the_second_pass_over_an_observed_spike_leaves_its_verdict_alone():
     assert only_culprit(results, BAD_STEP, "observed").verdict == "data"
 
 
-def guards_itself(bad, goes_back):
+def guards_itself(bad, goes_back, same_batch=False):
     model = ddp_sentinel.wrap(parallel(Net(), "ddp"), spikes="skip")
     optimizer, weights, unmoved = torch.optim.SGD(model.parameters(), 0.01), list(model.parameters()), []
-    for step, (x, y) in enumerate(batches_of_two(bad, has_loader=False)):
-        accumulate(model, x, y)
+    batches = list(batches_of_two(bad, has_loader=False))
+    for step, (x, y) in enumerate(batches):
+        accumulate(model, batches[0][0] if same_batch else x, y)
         if nn.utils.get_total_norm([weight.grad for weight in weights]) < 100:
             before = digest(weights)
             optimizer.step()
@@ -112,5 +126,67 @@ def test_bad_steps_in_a_row_on_other_data_are_told_apart_without_a_loader(micro_
     assert [(each.step, each.culprits[0].rank) for each in results.incidents()] == [(BAD_STEP, 1), (BAD_STEP + 1, 0)]
 
 
-def test_a_loop_that_mends_its_weights_after_a_bad_step_keeps_its_next_update():
-    assert run_ranks(2, guards_itself, {(1, BAD_STEP, 1): NAN}, True) == [([], STEPS)] * 2
+def with_one_hot_batches():
+    model = ddp_sentinel.wrap(parallel(Net(), "ddp"))
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    for step in range(5):
+        loss = model(torch.eye(6).roll(step, 0)).mean() * (NAN if step in (2, 3) else 1)
+        loss.backward()
+        if loss.isfinite():
+            optimizer.step()
+        optimizer.zero_grad()
+
+
+def test_inputs_with_the_same_values_in_another_order_are_other_data():
+    assert [incident.step for incident in run_ranks(1, with_one_hot_batches).incidents()] == [2, 3]
+
+
+@pytest.mark.parametrize("same_batch", [False, True])
+def test_a_loop_that_mends_its_weights_after_a_bad_step_keeps_its_next_update(same_batch):
+    assert run_ranks(2, guards_itself, {(1, BAD_STEP, 1): NAN}, True, same_batch) == [([], STEPS)] * 2
+
+
+def combines_tasks(wrapper):
+    model, unmoved = ddp_sentinel.wrap(parallel(Net(), wrapper), spikes="skip"), []
+    optimizer, weights = torch.optim.SGD(model.parameters(), 0.01), list(model.parameters())
+    for step, (x, y) in enumerate(points(steps=STEPS)):
+        tasks, before = [], digest(weights)
+        for factor in (1e6 if (rank(), step) == (1, BAD_STEP) else 1, 1, 1):
+            optimizer.zero_grad()
+            F.mse_loss(model(x), y * factor).backward()
+            tasks.append([weight.grad.clone() for weight in weights])
+        for weight, *gradients in zip(weights, *tasks, strict=True):
+            weight.grad = sum(gradients[1:], gradients[0])
+        optimizer.step()
+        optimizer.zero_grad()
+        unmoved += [step] * (digest(weights) == before)
+    return unmoved, ddp_sentinel.of(model).step
+
+
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp2"])
+def test_a_spike_that_the_loop_combines_with_other_gradients_is_left_out(wrapper):
+    results = run_ranks(2, combines_tasks, wrapper)
+    assert results == [([BAD_STEP], STEPS)] * 2 and only_culprit(results, BAD_STEP).rank == 1
+
+
+class GrowsItsCache(Net):
+    def __init__(self):
+        super().__init__()
+        self.length = 0
+        self.register_buffer("mask", torch.empty(0))
+
+    def forward(self, x):
+        if len(x) > self.length:
+            self.length, self.mask = len(x), torch.full((len(x), len(x)), -torch.inf).triu(1)
+        return super().forward(self.mask[: len(x), : len(x)].softmax(1) @ x)
+
+
+def with_a_longer_bad_batch(wrap, leave_out):
+    model = wrap(parallel(GrowsItsCache(), "ddp", broadcast_buffers=False))
+    batches = [(x[:2], y[:2]) if step < 2 else (x, y) for step, (x, y) in enumerate(points(NAN))]
+    fit(model, batches, leave_out=leave_out)
+    return list(model.parameters())
+
+
+def test_a_cache_that_has_grown_in_a_skipped_step_keeps_its_size():
+    assert run_ranks(2, twice, with_a_longer_bad_batch) == [True, True]
