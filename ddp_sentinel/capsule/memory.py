@@ -1,6 +1,5 @@
 """The storages of a program that is being replayed, on the device and in the precision that were asked for."""
 
-import dataclasses
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -96,7 +95,7 @@ class Memory:
             # A kernel's workspace, or a selection that depends on values. It can still be passed on whole.
             self._reshaped[view.storage] = view, tensor
             return
-        once = dataclasses.replace(view.unexpanded(), conj=view.conj, neg=view.neg)
+        once = view.unexpanded()._replace(conj=view.conj, neg=view.neg)
         self._tensor(once).copy_(tensor.reshape(view.shape)[tuple(slice(size) for size in once.shape)])
 
     def _tensor(self, view: View) -> torch.Tensor:

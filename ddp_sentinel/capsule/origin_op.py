@@ -1,6 +1,5 @@
 """Take the incident's origin op out of a capsule, with the values that it read."""
 
-import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -106,7 +105,7 @@ def _own_elements(memory: Memory, operand: View | Sparse) -> torch.Tensor:
         once = operand.unexpanded()
         if operand.storage is None:  # Its values do not matter, and fetching it would give uninitialised memory.
             return torch.zeros(once.shape, dtype=once.dtype)
-        tensor = memory.fetch(dataclasses.replace(operand, conj=False))[tuple(map(slice, once.shape))]
+        tensor = memory.fetch(operand._replace(conj=False))[tuple(map(slice, once.shape))]
         return tensor.resolve_neg().to("cpu", copy=True, memory_format=torch.contiguous_format)
     except (RuntimeError, ValueError) as error:
         raise CannotRun(f"an operand cannot be built here: {str(error).splitlines()[0][:300]}") from error

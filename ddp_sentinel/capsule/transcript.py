@@ -5,7 +5,6 @@ results of collectives, and what a kernel wrote behind the dispatcher's back.
 """
 
 import contextlib
-import dataclasses
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
@@ -24,6 +23,8 @@ from ddp_sentinel.compat.trees import instances_in
 @dataclass
 class _Storage:
     number: int
+    reference: StorageWeakRef
+    """It lets the memory go, and keeps the storage's address from being taken by another."""
     allocation: tuple[int, int]
     """Address and size. FSDP frees and refills a storage without replacing it."""
     complete: bool = False
@@ -57,8 +58,7 @@ def _is_gapless(view: View) -> bool:
 class Transcript:
     def __init__(self, writer: Writer) -> None:
         self._writer = writer
-        # A weak reference lets the memory go, and keeps its address from being taken by another storage.
-        self._storages: dict[StorageWeakRef, _Storage] = {}
+        self._storages: dict[int, _Storage] = {}
         self._names: dict[tuple[StorageWeakRef, int], str] = {}
         self._count = 0
         self.devices: Counter[str] = Counter()
@@ -75,7 +75,7 @@ class Transcript:
         for tensor in instances_in(value):
             with contextlib.suppress(Unrecordable):
                 for part in parts(tensor):
-                    self._storages.pop(StorageWeakRef(part.untyped_storage()), None)
+                    self._storages.pop(part.untyped_storage()._cdata, None)
 
     def note_blank(self, result: Any) -> None:
         for part in parts_in(result):
@@ -124,7 +124,7 @@ class Transcript:
             with past_modes():
                 raw = torch.empty(0, dtype=view.dtype, device=view.device)
                 raw.set_(memory, window.offset, window.shape, window.stride)  # type: ignore[call-overload]
-            blob = self._writer.add_blob(raw)
+                blob = self._writer.add_blob(raw)
             name = self._names.get((StorageWeakRef(memory), view.offset))
             self._writer.add_instruction({"do": "load", "into": encode_view(window), "blob": blob, "name": name})
             storage.add(window)
@@ -142,9 +142,9 @@ class Transcript:
 
     def _storage(self, tensor: torch.Tensor) -> _Storage:
         memory = tensor.untyped_storage()
-        key, allocation = StorageWeakRef(memory), (memory.data_ptr(), memory.nbytes())
+        key, allocation = memory._cdata, (memory.data_ptr(), memory.nbytes())
         if (storage := self._storages.get(key)) is None or storage.allocation != allocation:
-            storage = self._storages[key] = _Storage(self._count, allocation)
+            storage = self._storages[key] = _Storage(self._count, StorageWeakRef(memory), allocation)
             self._count += 1
         return storage
 
@@ -157,4 +157,4 @@ class Transcript:
 
 
 def _shape_of(tensor: torch.Tensor) -> View:
-    return dataclasses.replace(View.of(tensor, None), offset=0)
+    return View.of(tensor, None)._replace(offset=0)

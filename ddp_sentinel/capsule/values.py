@@ -4,7 +4,6 @@ import contextlib
 import math
 import operator
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -32,8 +31,7 @@ class Unrecordable(Exception):
     """The value has no form in a capsule."""
 
 
-@dataclass(frozen=True)
-class View:
+class View(NamedTuple):
     storage: int | None
     """None where the values do not matter: an empty tensor, or the argument of `zeros_like`."""
     dtype: torch.dtype
@@ -82,10 +80,10 @@ class Sparse(NamedTuple):
 def parts(tensor: torch.Tensor) -> list[torch.Tensor]:
     """The dense tensors that hold a tensor's data."""
     special = tensor.is_nested or tensor.is_quantized or tensor.is_meta or tensor._is_zerotensor()
-    if special or tensor.layout not in (torch.strided, *_SPARSE_PARTS):
-        raise Unrecordable(f"a tensor of layout {tensor.layout} and dtype {tensor.dtype}")
-    if tensor.layout == torch.strided:
+    if not special and tensor.layout is torch.strided:
         return [tensor]
+    if special or tensor.layout not in _SPARSE_PARTS:
+        raise Unrecordable(f"a tensor of layout {tensor.layout} and dtype {tensor.dtype}")
     return [getattr(tensor, name)() for name in _SPARSE_PARTS[tensor.layout]]
 
 
@@ -118,6 +116,11 @@ def shown_value(loss: torch.Tensor) -> float:
 
 
 def encode(value: Any, view_of: Callable[[torch.Tensor], View]) -> Any:
+    if isinstance(value, torch.Tensor):
+        views = [encode_view(view_of(part)) for part in parts(value)]
+        if value.layout == torch.strided:
+            return views[0]
+        return {"sparse": [str(value.layout), list(value.shape), value.is_sparse and value.is_coalesced(), views]}
     if value is None or isinstance(value, (bool, int, str)):
         return value
     if isinstance(value, float):
@@ -132,11 +135,6 @@ def encode(value: Any, view_of: Callable[[torch.Tensor], View]) -> Any:
         return {"device": str(value)}
     if isinstance(value, torch.Generator):  # Its state is saved with the op, and replayed on the default generator.
         return None
-    if isinstance(value, torch.Tensor):
-        views = [encode_view(view_of(part)) for part in parts(value)]
-        if value.layout == torch.strided:
-            return views[0]
-        return {"sparse": [str(value.layout), list(value.shape), value.is_sparse and value.is_coalesced(), views]}
     raise Unrecordable(type(value).__name__)
 
 

@@ -89,4 +89,4 @@ def ops_of_a_diagnosis(depth):
 
 def test_a_replays_own_checks_do_not_pass_its_modes():
     (few,), (many,) = (run_ranks(1, ops_of_a_diagnosis, depth) for depth in (1, 21))
-    assert 4 <= (many - few) / 20 <= 8  # A layer's forward and backward are 4 ops and some views.
+    assert 4 <= (many - few) / 20 <= 5  # A layer's forward and backward are 4 ops and some views.
