@@ -12,6 +12,7 @@ from ddp_sentinel.config import Options
 from ddp_sentinel.core.policy import Decision
 from ddp_sentinel.core.records import Fault
 from ddp_sentinel.engine.assemble import incident_id
+from ddp_sentinel.engine.run_up import RunUpTracker
 from ddp_sentinel.incident import Culprit, Incident, culprit_from_dict, plain
 from ddp_sentinel.node import sender
 from ddp_sentinel.probes.base import Probe
@@ -26,8 +27,10 @@ Diagnose = Callable[[Incident], None]
 
 
 class LocalIncidents:
-    def __init__(self, probe: Probe, publisher: Publisher) -> None:
-        self._probe, self._publisher = probe, publisher
+    def __init__(self, probe: Probe, publisher: Publisher, run_up: RunUpTracker) -> None:
+        self._probe, self._publisher, self._run_up = probe, publisher, run_up
+        self.latest: Incident | None = None
+        """The model's latest incident of any kind."""
         self.channel: SideChannel | None = None
 
     def build(self, step: int, kind: str, decision: Decision, fault: Fault, state: Fault | None = None) -> Incident:
@@ -48,9 +51,17 @@ class LocalIncidents:
         return incident
 
     def publish(
-        self, incident: Incident, options: Options, earlier: Incident | None, *, merge: bool, diagnose: Diagnose | None
+        self, incident: Incident, options: Options, *, merge: bool = True, diagnose: Diagnose | None = None
     ) -> None:
         """With `merge`, the ranks that report the same step within moments write one incident."""
+        earlier, self.latest = self.latest, incident
+        self._run_up.annotate(incident)
+        with console.best_effort("telling of the incident"):
+            self._publish(incident, options, earlier, merge=merge, diagnose=diagnose)
+
+    def _publish(
+        self, incident: Incident, options: Options, earlier: Incident | None, *, merge: bool, diagnose: Diagnose | None
+    ) -> None:
         if earlier is not None:
             incident.run = earlier.run
             incident.id = earlier.id if merge and earlier.step == incident.step else incident.id
@@ -84,16 +95,17 @@ class LocalIncidents:
         if (channel := self.channel) is not None:
             with_time_limit(_STORE_SECONDS, lambda: channel.put("ended", incident=incident.to_dict(), node=node_name()))
 
-    def follow_end(self, options: Options, earlier: Incident | None) -> Incident | None:
+    def follow_end(self, options: Options) -> Incident | None:
         """If another rank has ended the job, publish its incident on this node too. Reads the store."""
         if self.channel is None or (news := self.channel.get("ended")) is None:
             return None
         incident = Incident.from_dict(news["incident"])
-        if earlier is None or earlier.action != "halted":
+        if self.latest is None or self.latest.action != "halted":
             writes = news["node"] != node_name() and is_local_rank_zero()
             self._publisher.publish(
                 incident, options, rank=self._probe.collectives.rank, writes=writes, calls_back=False
             )
+        self.latest = incident
         return incident
 
 

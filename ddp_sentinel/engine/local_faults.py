@@ -1,14 +1,16 @@
 """Faults that no backward checks: in a checkpoint, in an evaluation, in a rank that dies or blocks.
 
-Each method builds an incident of this rank alone, and runs no collective.
+Each is an incident of this rank alone, and no method runs a collective.
 """
 
 import contextlib
 import dataclasses
 import functools
+import time
 from typing import Any
 
 from ddp_sentinel import console
+from ddp_sentinel.actions import halt
 from ddp_sentinel.core import policy
 from ddp_sentinel.core.policy import Decision
 from ddp_sentinel.core.records import Fault
@@ -16,7 +18,7 @@ from ddp_sentinel.diagnosis import alone
 from ddp_sentinel.diagnosis.case import StepContext
 from ddp_sentinel.diagnosis.conclude import heed_run_up
 from ddp_sentinel.engine.assemble import DETAILED_CULPRITS
-from ddp_sentinel.engine.local import Diagnose, LocalIncidents
+from ddp_sentinel.engine.local import LocalIncidents
 from ddp_sentinel.guards.outputs import Death
 from ddp_sentinel.guards.weights import WeightGuard
 from ddp_sentinel.incident import Culprit, Incident
@@ -24,6 +26,8 @@ from ddp_sentinel.node import counters
 from ddp_sentinel.recording.batches import ForwardData
 from ddp_sentinel.recording.forwards import Forward
 from ddp_sentinel.report import wording
+
+_FAREWELL_SECONDS = 3.0
 
 
 class LocalFaults:
@@ -52,29 +56,27 @@ class LocalFaults:
         step = context.step if fault.step is None else fault.step
         return self._build(dataclasses.replace(context, step=step), decision, fault)
 
-    def in_evaluation(
-        self, context: StepContext, forward: Forward | None, inputs: Any, bad_output: int
-    ) -> tuple[Incident, Diagnose | None] | None:
+    def report_evaluation(self, context: StepContext, forward: Forward | None, inputs: Any, bad_output: int) -> None:
         counters.current.non_finite_evaluations += 1
         if self._evaluation_reported_at == context.step:
-            return None
+            return
         self._evaluation_reported_at = context.step
         data = forward.data if forward else ForwardData(context.recording.batches.last_evaluated)
         fault = Fault("evaluation", reason="this rank could not repeat it alone", data=data)
         state = self._weights.find(step_is_bad=True)
         incident = self._build(context, Decision("observed"), fault, state)
-        if state or incident.culprits[0].samples:
-            incident.culprits[0].reason = state.reason if state else "the bad values came in with the batch"
-            return incident, None
-        if incident.culprits[0].verdict == "unknown":
-            incident.culprits[0].advice = "compare with training mode: BatchNorm's statistics and fused kernels differ"
-        diagnose = functools.partial(alone.diagnose_evaluation, context, inputs, bad_output)
-        return incident, diagnose if alone.can_replay(context, incident.action) else None
+        culprit, diagnose = incident.culprits[0], None
+        if state or culprit.samples:
+            culprit.reason = state.reason if state else "the bad values came in with the batch"
+        else:
+            if culprit.verdict == "unknown":
+                culprit.advice = "compare with training mode: BatchNorm's statistics and fused kernels differ"
+            if alone.can_replay(context, incident.action):
+                diagnose = functools.partial(alone.diagnose_evaluation, context, inputs, bad_output)
+        self._incidents.publish(incident, context.options, merge=False, diagnose=diagnose)
 
-    def in_death(
-        self, context: StepContext, death: Death, micro_batch: int, *, halts: bool
-    ) -> tuple[Incident, Diagnose | None]:
-        state = None
+    def report_death(self, context: StepContext, death: Death, micro_batch: int, *, halts: bool) -> None:
+        state = diagnose = None
         with contextlib.suppress(RuntimeError):  # The GPU may be lost.
             state = self._weights.find(step_is_bad=True) if context.probe.model is not None else None
         reason = f"{death.how} on a non-finite value, before backward"
@@ -82,9 +84,11 @@ class LocalFaults:
             reason += f", at {wording.place(link)}  {link.source}"
         decision = Decision("halted", reason) if halts else Decision("observed")
         incident = self._build(context, decision, death.fault._replace(micro_batch=micro_batch), state)
-        if state or death.value is None or not alone.can_replay(context, incident.action):
-            return incident, None
-        return incident, functools.partial(alone.diagnose_death, context, death.value, death.fault.data, death.line)
+        if not state and death.value is not None and alone.can_replay(context, incident.action):
+            diagnose = functools.partial(alone.diagnose_death, context, death.value, death.fault.data, death.line)
+        self._incidents.publish(incident, context.options, diagnose=diagnose)
+        if halts:
+            self._incidents.announce_end(incident)
 
     def _build(self, context: StepContext, decision: Decision, fault: Fault, state: Fault | None = None) -> Incident:
         incident = self._incidents.build(context.step, "non_finite", decision, fault, state)
@@ -106,7 +110,13 @@ class LocalFaults:
         incident.culprits = [speaker if culprit.rank == speaker.rank else culprit for culprit in incident.culprits]
         return incident
 
-    def in_desync(self, context: StepContext, fault: Fault) -> Incident:
+    def report_desync(self, context: StepContext, fault: Fault) -> None:
+        """On the watchdog's thread. A halt ends the process."""
         halted = Decision("halted", "a rank left out a backward pass, so the ranks wait for each other for good")
         decision = Decision("observed") if context.options.policy == "observe" else halted
-        return self._incidents.build(context.step, "desync", decision, fault)
+        incident = self._incidents.build(context.step, "desync", decision, fault)
+        self._incidents.publish(incident, context.options)
+        if incident.action == "halted":
+            self._incidents.announce_end(incident)
+            time.sleep(_FAREWELL_SECONDS)  # The store may live in this process.
+            halt.exit_now(incident)

@@ -1,6 +1,8 @@
 """Tells a second pass over a bad step's data, as under SAM, from a new step. Both follow cleared gradients."""
 
+import functools
 import weakref
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -10,7 +12,7 @@ from ddp_sentinel.core.stats import SAME_DATA, SECOND_PASS
 from ddp_sentinel.probes.base import Probe
 from ddp_sentinel.recording.batches import ForwardData
 from ddp_sentinel.recording.forwards import ForwardLog
-from ddp_sentinel.replay.checksums import sums
+from ddp_sentinel.replay.checksums import Checksums
 
 
 class Passes:
@@ -18,7 +20,7 @@ class Passes:
         self._probe, self._forwards = probe, forwards
         self._first: weakref.ref[ForwardData] | None = None
         self._deliveries: int | None = None
-        self._weights: dict[str, int] | None = None
+        self._weights: Checksums | None = None
 
     def first_backward_starts(self) -> None:
         self._first = weakref.ref(self._forwards.pending[0].data) if self._forwards.pending else None
@@ -26,7 +28,9 @@ class Passes:
     def note_incident(self, *, may_move_weights: bool) -> None:
         """Syncs with the device, if the loop may move the weights before its update."""
         self._deliveries = self._forwards.recording.batches.deliveries
-        self._weights = self._checksums() if may_move_weights else None
+        self._weights = Checksums()
+        if may_move_weights:
+            self._weights.watch(self._probe, functools.partial(_trained_weights, self._probe))
 
     def forget(self) -> None:
         self._deliveries = self._weights = None
@@ -36,11 +40,8 @@ class Passes:
         before, self._weights = self._weights, None  # The loop moves them back, too, and that starts no pass.
         if self._forwards.recording.batches.deliveries != self._deliveries:
             return 0
-        signs = (before is not None and before != self._checksums()) + (not self._has_other_inputs())
+        signs = bool(before and before.changed()) + (not self._has_other_inputs())
         return (0, SAME_DATA, SECOND_PASS)[signs]
-
-    def _checksums(self) -> dict[str, int]:
-        return sums((shard.name, shard.weight) for shard in self._probe.shards() if shard.parameter.requires_grad)
 
     def _has_other_inputs(self) -> bool:
         """A loop with no loader shows new data in no other way."""
@@ -49,6 +50,10 @@ class Passes:
             return False
         new = pending[0].data.inputs
         return len(new) != len(first.inputs) or any(map(_differ, map(local, first.inputs), map(local, new)))
+
+
+def _trained_weights(probe: Probe) -> Iterator[tuple[str, Tensor]]:
+    return ((shard.name, shard.weight) for shard in probe.shards() if shard.parameter.requires_grad)
 
 
 def _differ(old: Tensor, new: Tensor) -> bool:

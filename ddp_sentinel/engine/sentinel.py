@@ -31,7 +31,7 @@ from ddp_sentinel.diagnosis.case import DiagnosisHistory, StepContext
 from ddp_sentinel.engine import inspection, saved_state
 from ddp_sentinel.engine.drift import HIGHEST, SIGNALS, DriftCheck
 from ddp_sentinel.engine.incidents import Investigation
-from ddp_sentinel.engine.local import Diagnose, LocalIncidents
+from ddp_sentinel.engine.local import LocalIncidents
 from ddp_sentinel.engine.local_faults import LocalFaults
 from ddp_sentinel.engine.measurement import Measurement
 from ddp_sentinel.engine.passes import Passes
@@ -42,7 +42,6 @@ from ddp_sentinel.engine.vitals import Vitals
 from ddp_sentinel.errors import TrainingHalted
 from ddp_sentinel.guards import GUARDS
 from ddp_sentinel.guards.desync import DesyncGuard
-from ddp_sentinel.guards.outputs import Death
 from ddp_sentinel.guards.watchdog import Watchdog
 from ddp_sentinel.guards.weights import WeightGuard
 from ddp_sentinel.incident import Incident
@@ -56,15 +55,12 @@ from ddp_sentinel.recording.session import Recording
 from ddp_sentinel.report import proof
 from ddp_sentinel.report.publisher import Publisher
 
-_FAREWELL_SECONDS = 3.0
-
 
 class Sentinel:
     """Watches one model. Get it with `ddp_sentinel.of(model)`.
 
     Attributes:
         step: The number of the step in progress, from 0. Skipped steps count.
-        last_incident: The latest `Incident`, or None.
         options: The options in force.
     """
 
@@ -77,7 +73,6 @@ class Sentinel:
         on_close: Callable[["Sentinel"], None],
     ) -> None:
         self.step = 0
-        self.last_incident: Incident | None = None
         self.options = options
         self._arguments: dict[str, Any] = {}
         self._probe, self._all_probes, self._on_close = probe, all_probes, on_close
@@ -108,9 +103,18 @@ class Sentinel:
         self._drift, self._publisher = DriftCheck(probe), Publisher()
         self._recovery = Recovery(probe, self._updates, self._weights, self._vitals, self._drift)
         self._no_signals: dict[str, Tensor | None] = dict.fromkeys([*(g.finding for g in self._guards), *SIGNALS])
-        self._local = LocalIncidents(probe, self._publisher)
+        self._local = LocalIncidents(probe, self._publisher, self._vitals.run_up)
         self._local_faults = LocalFaults(self._weights, self._local)
         self._unreduced = UnreducedUpdates(probe, self._updates, self._drift, self._local_faults)
+
+    @property
+    def last_incident(self) -> Incident | None:
+        """The latest `Incident`, or None."""
+        return self._local.latest
+
+    @last_incident.setter
+    def last_incident(self, incident: Incident | None) -> None:
+        self._local.latest = incident
 
     def state_dict(self) -> dict[str, Any]:
         """What a resumed job needs to go on counting steps and judging the run. Plain data; no collective."""
@@ -472,10 +476,10 @@ class Sentinel:
     def _end_sound_pass(self) -> None:
         """At the update: what looked like a bad step's second pass has not repeated the fault."""
         stats = self._current.stats
+        assert stats is not None
         self._start_afresh()
-        if stats is not None:
-            self._current.end_backward()
-            self._current.check(stats)
+        self._current.end_backward()
+        self._current.check(stats)
 
     def _close_step(self, *, restore: bool = True) -> StepState:
         """The update has run or has been left out."""
@@ -513,13 +517,7 @@ class Sentinel:
             self._probe.buffers.restore(only_non_finite=not step.skip)
             self._probe.forget_bad_step()
 
-    # Incidents of this rank alone.
-
-    def _report_locally(self, incident: Incident, *, merge: bool = True, diagnose: Diagnose | None = None) -> None:
-        earlier, self.last_incident = self.last_incident, incident
-        self._vitals.run_up.annotate(incident)
-        with console.best_effort("telling of the incident"):
-            self._local.publish(incident, self.options, earlier, merge=merge, diagnose=diagnose)
+    # Checkpoints.
 
     def _weights_loaded(self) -> None:
         self._weights.note_load()
@@ -534,30 +532,15 @@ class Sentinel:
             return None
         is_known = self._lasting == policy.STATE or bool(self.last_incident and self.last_incident.action == "halted")
         if incident := self._local_faults.in_checkpoint(self._context(), fault, is_known=is_known):
-            self._report_locally(incident)
+            self._local.publish(incident, self.options)
             self._lasting = self._lasting if incident.action == "halted" else policy.STATE
         return incident if incident and incident.action == "halted" else None
 
-    def _report_death(self, death: Death, *, halts: bool) -> None:
-        incident, diagnose = self._local_faults.in_death(self._context(), death, self._current.backwards, halts=halts)
-        self._report_locally(incident, diagnose=diagnose)
-        if halts:
-            self._local.announce_end(incident)
+    # The watchdog's thread.
 
     def _report_desync(self, fault: Fault) -> None:
-        """On the watchdog's thread."""
-        self._report_locally(incident := self._local_faults.in_desync(self._context(), fault))
-        if incident.action == "halted":
-            self._local.announce_end(incident)
-            time.sleep(_FAREWELL_SECONDS)  # The store may live in this process.
-            halt.exit_now(incident)
-
-    def _follow_end(self) -> Incident | None:
-        incident = self._local.follow_end(self.options, self.last_incident)
-        self.last_incident = incident or self.last_incident
-        return incident
+        self._local_faults.report_desync(self._context(), fault)
 
     def _exit_if_ended(self) -> None:
-        """On the watchdog's thread."""
-        if incident := self._follow_end():
+        if incident := self._local.follow_end(self.options):
             halt.exit_now(incident)

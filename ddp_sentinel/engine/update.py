@@ -237,7 +237,7 @@ def _check_unreduced(sentinel: Sentinel, *, protects: bool) -> None:
     if not incident and step.went_round and not step.checks and sentinel._local.channel:
         incident = unreduced.find_drift(sentinel.step, sentinel._local.channel, sentinel._context)
     if incident:
-        sentinel._report_locally(incident, merge=False)
+        sentinel._local.publish(incident, sentinel.options, merge=False)
         if incident.action == "halted":
             sentinel._local.announce_end(incident)
             raise TrainingHalted(incident)

@@ -120,10 +120,11 @@ class ExitHooks:
                     # A script that may simply have finished keeps its exit code.
                     died = error is not None or log.pending[-1] in self._quit_after
                     if died or log.pending[-1].site in log.trained_sites:
-                        sentinel._report_death(death, halts=died)
+                        micro_batch = sentinel._current.backwards
+                        sentinel._local_faults.report_death(sentinel._context(), death, micro_batch, halts=died)
                     return
             if error is not None and sentinels:  # The error may be a lost connection to a rank that has halted.
-                with_time_limit(3.0, sentinels[0]._follow_end)
+                with_time_limit(3.0, lambda: sentinels[0]._local.follow_end(sentinels[0].options))
 
 
 def _is_first_to_fail() -> bool | None:
@@ -151,7 +152,7 @@ def _report_assert(sentinels: list[Sentinel]) -> None:
             incident = dataclasses.replace(earlier, action=halted.action, halt_reason=halted.halt_reason)
         else:
             continue
-        sentinel._report_locally(incident, merge=fault is not None)
+        sentinel._local.publish(incident, sentinel.options, merge=fault is not None)
         sentinel._local.announce_end(incident)
         return
     if known := next(filter(None, (asserts.unexplained(sentinel._forwards) for sentinel in sentinels)), None):

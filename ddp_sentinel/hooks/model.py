@@ -79,7 +79,5 @@ class ModelHooks:
         sentinel = self._sentinel
         with console.best_effort("checking an evaluation"):
             bad = first_bad_output(output) if forward is None or not model.training else None
-            if bad is not None and (
-                found := sentinel._local_faults.in_evaluation(sentinel._context(), forward, inputs, bad)
-            ):
-                sentinel._report_locally(found[0], merge=False, diagnose=found[1])
+            if bad is not None:
+                sentinel._local_faults.report_evaluation(sentinel._context(), forward, inputs, bad)

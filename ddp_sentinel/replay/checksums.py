@@ -1,4 +1,4 @@
-"""The check that a diagnosis has left the job's tensors as they were. A kernel can write behind the dispatcher."""
+"""Tells whether tensors have changed, by their values. A kernel can write behind the dispatcher."""
 
 from collections.abc import Callable, Iterable, Iterator
 
@@ -18,11 +18,11 @@ class Checksums:
     def watch(self, owner: object, tensors: Named) -> None:
         """Syncs with the device, the first time that it is given this owner."""
         if id(owner) not in self._before:
-            self._before[id(owner)] = tensors, sums(tensors())
+            self._before[id(owner)] = tensors, _sums(tensors())
 
     def changed(self) -> list[str]:
         """Syncs with the device."""
-        compared = [(before, sums(tensors())) for tensors, before in self._before.values()]
+        compared = [(before, _sums(tensors())) for tensors, before in self._before.values()]
         return [name for before, now in compared for name in before | now if before.get(name) != now.get(name)]
 
 
@@ -34,7 +34,7 @@ def state_of(probe: Probe) -> Iterator[tuple[str, Tensor]]:
     yield from probe.module.named_buffers()
 
 
-def sums(tensors: Iterable[tuple[str, Tensor]]) -> dict[str, int]:
+def _sums(tensors: Iterable[tuple[str, Tensor]]) -> dict[str, int]:
     by_device: dict[torch.device, dict[str, Tensor]] = {}
     for name, tensor in tensors:
         is_special = tensor.is_nested or tensor.is_quantized or torch.nn.parameter.is_lazy(tensor)
