@@ -5,10 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from ddp_sentinel.compat import ops
-from ddp_sentinel.compat.tensors import is_wrapper
+from ddp_sentinel.compat.ops import OpTraits
 from ddp_sentinel.errors import CannotReplay
 
 
@@ -67,19 +65,13 @@ _CHECKS: dict[str, Callable[..., bool]] = {
 }
 
 
-class BoundsCheck(TorchDispatchMode):
-    supports_higher_order_operators = True
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if any(map(is_wrapper, types)):
-            return NotImplemented
-        name = ops.traits(func).base.strip("_") if hasattr(func, "_schema") and func.namespace == "aten" else ""
-        if name == "repeat_interleave" and len(args) == 1:
-            total = int(args[0].sum())
-            is_safe = bool((args[0] >= 0).all()) and kwargs.get("output_size") in (None, total)
-        else:
-            is_safe = name not in _CHECKS or _CHECKS[name](*args)
-        if not is_safe:
-            raise CannotReplay(f"in a replay, {name} would be out of bounds")
-        return func(*args, **kwargs)
+def check_bounds(op: OpTraits, args: Any, kwargs: dict[str, Any]) -> None:
+    """Syncs with the device, if the op has a check."""
+    name = op.base.strip("_") if op.name.startswith("aten.") else ""
+    if name == "repeat_interleave" and len(args) == 1:
+        total = int(args[0].sum())
+        is_safe = bool((args[0] >= 0).all()) and kwargs.get("output_size") in (None, total)
+    else:
+        is_safe = name not in _CHECKS or _CHECKS[name](*args)
+    if not is_safe:
+        raise CannotReplay(f"in a replay, {name} would be out of bounds")

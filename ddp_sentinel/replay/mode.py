@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ddp_sentinel.compat import ops
 from ddp_sentinel.compat.tensors import holds_data, is_wrapper
 from ddp_sentinel.probes.choice import is_called_by_wrapper
+from ddp_sentinel.replay.bounds import check_bounds
 from ddp_sentinel.replay.lockstep import Lockstep
 from ddp_sentinel.replay.memory import HostMemoryGuard
 from ddp_sentinel.replay.writes import WriteBarrier
@@ -20,9 +21,17 @@ class ReplayMode(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, lockstep: Lockstep, barrier: WriteBarrier, memory: HostMemoryGuard, poisoned: bool) -> None:
+    def __init__(
+        self,
+        lockstep: Lockstep,
+        barrier: WriteBarrier,
+        memory: HostMemoryGuard,
+        *,
+        poisoned: bool = False,
+        checks_bounds: bool = False,
+    ) -> None:
         super().__init__()
-        self._fill = math.nan if poisoned else 0.0
+        self._fill, self._checks_bounds = math.nan if poisoned else 0.0, checks_bounds
         self._lockstep, self._barrier, self._memory = lockstep, barrier, memory
 
     @classmethod
@@ -37,6 +46,8 @@ class ReplayMode(TorchDispatchMode):
         if not hasattr(func, "_schema"):
             return func(*args, **kwargs)
         op = ops.traits(func)
+        if self._checks_bounds:
+            check_bounds(op, args, kwargs)
         if not (op.computes or op.allocates or op.collective or op.random):
             return func(*args, **kwargs)
         self._memory.note_allocated(self._barrier.before(op, args, kwargs))

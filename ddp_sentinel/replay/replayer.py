@@ -22,7 +22,6 @@ from ddp_sentinel.probes.base import IsolatedModels, Probe
 from ddp_sentinel.recording.graph import Value
 from ddp_sentinel.recording.session import Recording
 from ddp_sentinel.replay import hooks
-from ddp_sentinel.replay.bounds import BoundsCheck
 from ddp_sentinel.replay.isolation import OUTSIDE, Isolation
 from ddp_sentinel.replay.lockstep import Lockstep, RoundFailed
 from ddp_sentinel.replay.memory import HostMemoryGuard, free_bytes
@@ -158,7 +157,7 @@ class Replayer:
         with self._replaying(observer), Patches() as patches, torch.no_grad():
             rng.keep_all(patches)
             patches.on_undo(barrier.restore)
-            with torch.compiler.set_stance("force_eager"), ReplayMode(self._lockstep, barrier, self._memory, False):
+            with torch.compiler.set_stance("force_eager"), ReplayMode(self._lockstep, barrier, self._memory):
                 prepare(patches)
                 with observer.watching(models):
                     function()
@@ -273,10 +272,10 @@ class Replayer:
             # Tracing would leave a compiled model eager for good, and a replay must not compile anything new.
             stack.enter_context(torch.compiler.set_stance("fail_on_recompile" if trial.compiled else "force_eager"))
             if not trial.compiled or self._lockstep.saw_collectives:
-                stack.enter_context(ReplayMode(self._lockstep, self._isolation.barrier, self._memory, self.poisoned))
-            # Other samples can be out of bounds, and so can a position that the failed forward has moved on.
-            if not trial.compiled and (trial.replacements or self._device.type != "cpu"):
-                stack.enter_context(BoundsCheck())
+                # Other samples can be out of bounds, and so can a position that the failed forward has moved on.
+                may_stray = not trial.compiled and (bool(trial.replacements) or self._device.type != "cpu")
+                guards = self._lockstep, self._isolation.barrier, self._memory
+                stack.enter_context(ReplayMode(*guards, poisoned=self.poisoned, checks_bounds=may_stray))
             stack.enter_context(trial.observer.watching(models))
             if trial.program.sent_from not in (None, self._device):
                 stack.enter_context(OnOwnGpu(trial.program.sent_from, self._device))

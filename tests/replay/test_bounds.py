@@ -6,8 +6,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from ddp_sentinel.comm.collectives import Collectives
 from ddp_sentinel.errors import CannotReplay
-from ddp_sentinel.replay.bounds import BoundsCheck
+from ddp_sentinel.replay.lockstep import Lockstep
+from ddp_sentinel.replay.memory import HostMemoryGuard
+from ddp_sentinel.replay.mode import ReplayMode
+from ddp_sentinel.replay.writes import WriteBarrier
 
 TABLE = torch.ones(3, 2)
 
@@ -29,7 +33,8 @@ TABLE = torch.ones(3, 2)
     ],
 )
 def test_what_a_gpu_would_assert_is_refused_before_the_launch(use):
-    with BoundsCheck():
+    lockstep = Lockstep(Collectives([], torch.device("cpu")), 60)
+    with ReplayMode(lockstep, WriteBarrier(), HostMemoryGuard(), checks_bounds=True):
         assert math.isfinite(use(torch.tensor([0, 2])).sum())
         with pytest.raises(CannotReplay, match="out of bounds"):
             use(torch.tensor([0, 3]))
