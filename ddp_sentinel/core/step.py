@@ -39,7 +39,7 @@ class StepState:
     after_cleared_spike: bool = False
     """That backward was a spike, and the next one may have had the same data."""
     awaits_repeat: bool = False
-    """What looks like a second pass of this skipped step has been sound so far. If it stays so, it was a new step."""
+    """What looks like a second pass of this skipped step has been sound so far, and so may be a new step."""
     has_side_backward: bool = False
     """A backward ran that did not reach the model."""
     went_round: bool = False

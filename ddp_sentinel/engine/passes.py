@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from ddp_sentinel import console
 from ddp_sentinel.compat.tensors import holds_data, local
 from ddp_sentinel.core.stats import SAME_DATA, SECOND_PASS
 from ddp_sentinel.probes.base import Probe
@@ -21,6 +22,9 @@ class Passes:
         self._first: weakref.ref[ForwardData] | None = None
         self._deliveries: int | None = None
         self._weights: Checksums | None = None
+        self._displaced: Checksums | None = None
+        """The weights as the loop has moved them since the incident."""
+        self._were_loaded = False
 
     def first_backward_starts(self) -> None:
         self._first = weakref.ref(self._forwards.pending[0].data) if self._forwards.pending else None
@@ -28,20 +32,39 @@ class Passes:
     def note_incident(self, *, may_move_weights: bool) -> None:
         """Syncs with the device, if the loop may move the weights before its update."""
         self._deliveries = self._forwards.recording.batches.deliveries
-        self._weights = Checksums()
-        if may_move_weights:
-            self._weights.watch(self._probe, functools.partial(_trained_weights, self._probe))
+        self._weights, self._were_loaded = self._checksums() if may_move_weights else None, False
+
+    def note_load(self) -> None:
+        self._were_loaded = True
 
     def forget(self) -> None:
-        self._deliveries = self._weights = None
+        self._deliveries = self._weights = self._displaced = None
 
     def evidence(self) -> float:
         """For the first backward after the gradients were cleared. After an incident it syncs with the device."""
         before, self._weights = self._weights, None  # The loop moves them back, too, and that starts no pass.
+        if has_moved := bool(before and before.changed()):
+            self._displaced = self._checksums()
         if self._forwards.recording.batches.deliveries != self._deliveries:
             return 0
-        signs = bool(before and before.changed()) + (not self._has_other_inputs())
-        return (0, SAME_DATA, SECOND_PASS)[signs]
+        if self._has_other_inputs():
+            return SAME_DATA if has_moved and not self._were_loaded else 0
+        return SECOND_PASS if has_moved else SAME_DATA
+
+    def has_moved_back(self) -> bool:
+        """At the update. SAM has by now left the weights of its second pass; a loop that only mended them has not.
+
+        Syncs with the device. For a sharded model it runs a collective, since some shards may not have moved.
+        """
+        has_moved = False
+        with console.best_effort("comparing the weights"):
+            has_moved = bool(self._displaced and self._displaced.changed())
+        return bool(self._probe.collectives.all_reduce_max(has_moved)[0]) if self._probe.sharded else has_moved
+
+    def _checksums(self) -> Checksums:
+        checksums = Checksums()
+        checksums.watch(self._probe, functools.partial(_trained_weights, self._probe))
+        return checksums
 
     def _has_other_inputs(self) -> bool:
         """A loop with no loader shows new data in no other way."""
@@ -57,6 +80,6 @@ def _trained_weights(probe: Probe) -> Iterator[tuple[str, Tensor]]:
 
 
 def _differ(old: Tensor, new: Tensor) -> bool:
-    if any(tensor.is_nested or tensor.layout is not torch.strided or not holds_data(tensor) for tensor in (old, new)):
+    if any(t.is_nested or t.is_quantized or t.layout is not torch.strided or not holds_data(t) for t in (old, new)):
         return False
     return old.shape != new.shape or bool(((old != new) & ~(old.isnan() & new.isnan())).any())

@@ -475,8 +475,9 @@ class Sentinel:
 
     def _end_sound_pass(self) -> None:
         """At the update: what looked like a bad step's second pass has not repeated the fault."""
-        stats = self._current.stats
-        assert stats is not None
+        stats, self._current.awaits_repeat = self._current.stats, False
+        if stats is None or self._passes.has_moved_back():
+            return
         self._start_afresh()
         self._current.end_backward()
         self._current.check(stats)
@@ -522,6 +523,7 @@ class Sentinel:
     def _weights_loaded(self) -> None:
         self._weights.note_load()
         self._recovery.rollbacks.forget()
+        self._passes.note_load()
         self._vitals.run_up.note_event(self.step, WEIGHTS_LOADED)
         self._buffers_saved, self._lasting = False, None
 

@@ -2,6 +2,7 @@
 
 import math
 import operator
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -66,6 +67,9 @@ class BufferSnapshot:
         self._checksums: dict[str, int] = {}
         self._changing: set[str] = set()
         self._holds_inf: dict[str, bool] = {}
+        self._owners: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+        self._attributes: dict[int, dict[str, object]] = {}
+        """Of each module with buffers, as of the last change of a shape. Both are by the id of a slot's `owner`."""
 
     def end_step(self) -> None:
         self._steps += 1
@@ -84,6 +88,7 @@ class BufferSnapshot:
 
     def _review(self, module: nn.Module) -> None:
         self._tracked = []
+        self._owners.update((id(child._buffers), child) for child in module.modules() if child._buffers)
         for slot in slots_of(module):
             if (tensor := slot.get()) is None or not _is_ordinary(tensor):
                 continue
@@ -113,6 +118,8 @@ class BufferSnapshot:
                 group.slots.append(slot)
                 group.tensors.append(tensor)
                 group.shapes.append(tensor.shape)
+        if [group.shapes for group in groups.values()] != [group.shapes for group in self._groups]:
+            self._attributes = {key: _attributes_of(owner) for key, owner in self._owners.items()}
         self._groups = list(groups.values())
 
     def saved(self) -> Iterator[tuple[BufferSlot, Tensor, Tensor]]:
@@ -153,15 +160,37 @@ class BufferSnapshot:
         return bool(new_inf or now.isnan().sum() > before.isnan().sum())
 
     def restore(self, *, only_non_finite: bool = False) -> None:
-        for slot, tensor, before in self.saved():
-            now = slot.get()
-            if only_non_finite and (now is None or is_finite(now) or not (is_finite(before) or now.isnan().any())):
-                continue
-            if now is not None and now.shape != before.shape and not (now.isnan() | now.eq(math.inf)).any():
-                continue  # A cache has grown, and the module may keep its length in an attribute.
+        for slot, tensor, before in self._to_restore(only_non_finite):
             slot.owner[slot.key] = tensor
             # Through `.data`, since a graph that is still alive may have saved this very version.
             if tensor.shape == before.shape:
                 tensor.data.copy_(before)
             else:
                 tensor.data = before.clone()
+
+    def _to_restore(self, only_non_finite: bool) -> Iterator[tuple[BufferSlot, Tensor, Tensor]]:
+        """A module's buffers that have changed their shape go back together or not at all, so that they still fit."""
+        reshaped: dict[int, list[tuple[BufferSlot, Tensor, Tensor]]] = {}
+
+        def is_due(slot: BufferSlot, before: Tensor) -> bool:
+            return not only_non_finite or _has_turned_non_finite(slot.get(), before)
+
+        for slot, tensor, before in self.saved():
+            if (now := slot.get()) is not None and now.shape != before.shape:
+                reshaped.setdefault(id(slot.owner), []).append((slot, tensor, before))
+            elif is_due(slot, before):
+                yield slot, tensor, before
+        for key, saved in reshaped.items():
+            # An attribute that has changed too may be the length of a cache, and cannot be put back.
+            is_cache = key in self._owners and _attributes_of(self._owners[key]) != self._attributes.get(key)
+            if any((self.went_bad if is_cache else is_due)(slot, before) for slot, _, before in saved):
+                yield from saved
+
+
+def _has_turned_non_finite(now: Tensor | None, before: Tensor) -> bool:
+    return now is not None and not is_finite(now) and bool(is_finite(before) or now.isnan().any())
+
+
+def _attributes_of(module: nn.Module) -> dict[str, object]:
+    """Enough to tell whether one has been set, without keeping any alive."""
+    return {name: item if type(item) is int else id(item) for name, item in vars(module).items() if name != "training"}

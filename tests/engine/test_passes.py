@@ -1,6 +1,7 @@
 """A loop that clears its gradients with no update may start another pass of the step, or a new step."""
 
 import contextlib
+import copy
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import ddp_sentinel
 from tests.support.jobs import NAN, ROWS, Net, digest, indices, parallel, rank
-from tests.support.loops import BAD, fit, only_culprit, points, twice
+from tests.support.loops import BAD, only_culprit, points
 from tests.support.ranks import run_ranks
 
 pytestmark = pytest.mark.ranks
@@ -169,24 +170,70 @@ def test_a_spike_that_the_loop_combines_with_other_gradients_is_left_out(wrapper
     assert results == [([BAD_STEP], STEPS)] * 2 and only_culprit(results, BAD_STEP).rank == 1
 
 
-class GrowsItsCache(Net):
-    def __init__(self):
-        super().__init__()
-        self.length = 0
-        self.register_buffer("mask", torch.empty(0))
+def climbs_once(wrapper, first_only):
+    """Two models, of which only the first has a spike."""
+    models = [ddp_sentinel.wrap(parallel(Net(), wrapper), spikes="skip") for _ in range(2)]
+    optimizers, unmoved = [torch.optim.SGD(model.parameters(), 0.01) for model in models], []
+    weights = [weight for model in models for weight in model.parameters()]
+    for step, (x, y) in enumerate(points(steps=STEPS)):
+        before, states = [weight.detach().clone() for weight in weights], [digest(list(m.parameters())) for m in models]
+        for is_first in (True, False):
+            is_bad, output = (rank(), step) == (1, BAD_STEP) and (is_first or not first_only), models[0](x)
+            output.register_hook(lambda gradient, factor=1e6 if is_bad else 1: gradient * factor)
+            for optimizer in optimizers:
+                optimizer.zero_grad()
+            F.mse_loss(output + models[1](x), y).backward()
+            with torch.no_grad():
+                for weight, old in zip(weights, before, strict=True):
+                    weight.copy_(old + 1e-3 * weight.grad.sign() if is_first else old)
+        for optimizer in optimizers:
+            optimizer.step()
+        unmoved += [
+            step for model, state in zip(models, states, strict=True) if digest(list(model.parameters())) == state
+        ]
+    return unmoved, [ddp_sentinel.of(model).step for model in models]
 
-    def forward(self, x):
-        if len(x) > self.length:
-            self.length, self.mask = len(x), torch.full((len(x), len(x)), -torch.inf).triu(1)
-        return super().forward(self.mask[: len(x), : len(x)].softmax(1) @ x)
+
+@pytest.mark.parametrize(("wrapper", "first_only"), [("ddp", True), ("ddp", False), ("fsdp2", True)])
+def test_a_sound_second_pass_keeps_the_skip_if_the_weights_are_moved_back(wrapper, first_only):
+    results = run_ranks(2, climbs_once, wrapper, first_only)
+    assert results == [([BAD_STEP] * 2, [STEPS] * 2)] * 2 and only_culprit(results, BAD_STEP).rank == 1
 
 
-def with_a_longer_bad_batch(wrap, leave_out):
-    model = wrap(parallel(GrowsItsCache(), "ddp", broadcast_buffers=False))
-    batches = [(x[:2], y[:2]) if step < 2 else (x, y) for step, (x, y) in enumerate(points(NAN))]
-    fit(model, batches, leave_out=leave_out)
-    return list(model.parameters())
+def reloads():
+    model = ddp_sentinel.wrap(parallel(Net(), "ddp"))
+    optimizer, checkpoint = torch.optim.SGD(model.parameters(), 0.01), copy.deepcopy(model.state_dict())
+    for x, y in batches_of_two({(1, 3, 0): NAN, (0, 4, 0): NAN}, has_loader=False, steps=7):
+        optimizer.zero_grad()
+        accumulate(model, x, y)
+        if nn.utils.get_total_norm([weight.grad for weight in model.parameters()]).isfinite():
+            optimizer.step()
+        else:
+            model.load_state_dict(checkpoint)
 
 
-def test_a_cache_that_has_grown_in_a_skipped_step_keeps_its_size():
-    assert run_ranks(2, twice, with_a_longer_bad_batch) == [True, True]
+def test_a_fault_on_other_data_after_a_reload_is_a_new_incident():
+    assert [(each.step, each.culprits[0].rank) for each in run_ranks(2, reloads).incidents()] == [(3, 1), (4, 0)]
+
+
+class TakesAnExtra(Net):
+    def forward(self, x, extra):
+        return super().forward(x)
+
+
+def climbs_with_a_quantized_input():
+    model = ddp_sentinel.wrap(parallel(TakesAnExtra(), "ddp"))
+    optimizer, extra = (
+        torch.optim.SGD(model.parameters(), 0.01),
+        torch.quantize_per_tensor(torch.ones(4), 1, 0, torch.qint8),
+    )
+    for x, y in batches_of_two({(0, 2, 0): NAN}, has_loader=False, steps=4):
+        for _ in range(2):
+            optimizer.zero_grad()
+            F.mse_loss(model(x, extra), y).backward()
+        optimizer.step()
+
+
+def test_inputs_that_cannot_be_compared_count_as_the_same():
+    results = run_ranks(1, climbs_with_a_quantized_input)
+    assert only_culprit(results).rank == 0 and "failed" not in results.log
