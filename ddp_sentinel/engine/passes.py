@@ -54,12 +54,14 @@ class Passes:
     def has_moved_back(self) -> bool:
         """At the update. SAM has by now left the weights of its second pass; a loop that only mended them has not.
 
-        Syncs with the device. For a sharded model it runs a collective, since some shards may not have moved.
+        Runs a collective, since the weights may have moved on some ranks only.
         """
+        if self._probe.may_be_joined():  # A rank that has no inputs left never comes to the update.
+            return False
         has_moved = False
         with console.best_effort("comparing the weights"):
             has_moved = bool(self._displaced and self._displaced.changed())
-        return bool(self._probe.collectives.all_reduce_max(has_moved)[0]) if self._probe.sharded else has_moved
+        return bool(self._probe.collectives.all_reduce_max(has_moved)[0])
 
     def _checksums(self) -> Checksums:
         checksums = Checksums()

@@ -276,6 +276,10 @@ class Probe:
         """Whether the backward of a forward that starts now would reduce."""
         return True
 
+    def may_be_joined(self) -> bool:
+        """The answer is the same on every rank."""
+        return False
+
     def call_when_joined(self, mirror: Callable[[], None]) -> None:
         """Under `Join`, once this rank has run out of inputs, call `mirror` whenever the other ranks reduce."""
 

@@ -2,7 +2,6 @@
 
 import math
 import operator
-import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 from ddp_sentinel.compat.modules import plain_name
 from ddp_sentinel.compat.norms import is_finite
 from ddp_sentinel.compat.tensors import checksum, flatten
+from ddp_sentinel.probes.caches import CacheLengths
 
 SMALL = 1 << 14
 """Up to this many elements a buffer is always copied; a larger one in the first steps, and if it changes."""
@@ -24,17 +24,18 @@ class BufferSlot(NamedTuple):
 
     name: str
     owner: dict[str, Any]
+    """In a scripted module this is no real dict: it has neither `get` nor an iterator."""
     key: str
 
     def get(self) -> Tensor | None:
-        return self.owner.get(self.key)
+        return self.owner[self.key] if self.key in self.owner else None  # noqa: SIM401
 
 
 def slots_of(module: nn.Module) -> list[BufferSlot]:
     return [
         BufferSlot(plain_name(prefix, key), child._buffers, key)
         for prefix, child in module.named_modules()
-        for key in child._buffers
+        for key in child._buffers.keys()  # noqa: SIM118
     ]
 
 
@@ -67,9 +68,7 @@ class BufferSnapshot:
         self._checksums: dict[str, int] = {}
         self._changing: set[str] = set()
         self._holds_inf: dict[str, bool] = {}
-        self._owners: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
-        self._attributes: dict[int, dict[str, object]] = {}
-        """Of each module with buffers, as of the last change of a shape. Both are by the id of a slot's `owner`."""
+        self._lengths = CacheLengths()
 
     def end_step(self) -> None:
         self._steps += 1
@@ -88,7 +87,7 @@ class BufferSnapshot:
 
     def _review(self, module: nn.Module) -> None:
         self._tracked = []
-        self._owners.update((id(child._buffers), child) for child in module.modules() if child._buffers)
+        self._lengths.find_modules(module)
         for slot in slots_of(module):
             if (tensor := slot.get()) is None or not _is_ordinary(tensor):
                 continue
@@ -119,7 +118,7 @@ class BufferSnapshot:
                 group.tensors.append(tensor)
                 group.shapes.append(tensor.shape)
         if [group.shapes for group in groups.values()] != [group.shapes for group in self._groups]:
-            self._attributes = {key: _attributes_of(owner) for key, owner in self._owners.items()}
+            self._lengths.note({(id(slot.owner), slot.key) for slot in self._tracked})
         self._groups = list(groups.values())
 
     def saved(self) -> Iterator[tuple[BufferSlot, Tensor, Tensor]]:
@@ -181,16 +180,10 @@ class BufferSnapshot:
             elif is_due(slot, before):
                 yield slot, tensor, before
         for key, saved in reshaped.items():
-            # An attribute that has changed too may be the length of a cache, and cannot be put back.
-            is_cache = key in self._owners and _attributes_of(self._owners[key]) != self._attributes.get(key)
-            if any((self.went_bad if is_cache else is_due)(slot, before) for slot, _, before in saved):
+            goes_back = self.went_bad if self._lengths.may_have_changed(key) else is_due
+            if any(goes_back(slot, before) for slot, _, before in saved):
                 yield from saved
 
 
 def _has_turned_non_finite(now: Tensor | None, before: Tensor) -> bool:
     return now is not None and not is_finite(now) and bool(is_finite(before) or now.isnan().any())
-
-
-def _attributes_of(module: nn.Module) -> dict[str, object]:
-    """Enough to tell whether one has been set, without keeping any alive."""
-    return {name: item if type(item) is int else id(item) for name, item in vars(module).items() if name != "training"}

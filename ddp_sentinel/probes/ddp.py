@@ -22,7 +22,7 @@ private.declare(
         "torch.distributed:Logger": "_get_ddp_logging_data _set_comm_hook_name",
         "torch.nn.parallel.distributed": """_check_comm_hook _comm_hooks _delay_all_reduce_params _post_forward
             _divide_by_initial_world_size _match_all_reduce_for_bwd_pass _match_unused_params_allreduce
-            _register_builtin_comm_hook _distributed_broadcast_coalesced""",
+            _register_builtin_comm_hook _distributed_broadcast_coalesced _join_config""",
     },
 )
 private.declare("DDP replay", {"torch.nn.parallel.distributed": "_pre_forward _to_kwargs"})
@@ -167,6 +167,9 @@ class DdpProbe(Probe):
             self._hooks.attach(self.parameters())
             if not self._python_reducer():
                 self._after("_post_forward", self._note_forward)
+
+    def may_be_joined(self) -> bool:
+        return self.model._join_config.enable
 
     def call_when_joined(self, mirror: Callable[[], None]) -> None:
         # The step's all-reduce follows the last collective of the others' backward.

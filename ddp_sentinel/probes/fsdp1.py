@@ -116,7 +116,8 @@ class Fsdp1Probe(Probe):
                 holder, within = (flat, span) if original is None else (original, None)
                 yield Shard(plain_name(prefix, name), weights[span], gradient, holder, within)
         for name, parameter in torch.nn.Module.named_parameters(self.model):
-            if id(parameter) not in managed:
+            # Between forward and backward the modules may hold views of the gathered weights, as plain tensors.
+            if id(parameter) not in managed and isinstance(parameter, torch.nn.Parameter):
                 yield shard_of(plain_name(name), parameter)
 
     def parameter_count(self) -> int:

@@ -7,11 +7,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.fsdp import ShardingStrategy
 from torch.utils.data import DataLoader, TensorDataset
 
 import ddp_sentinel
 from tests.support.jobs import NAN, ROWS, Net, digest, indices, parallel, rank
-from tests.support.loops import BAD, only_culprit, points
+from tests.support.loops import BAD, only_culprit, points, twice
 from tests.support.ranks import run_ranks
 
 pytestmark = pytest.mark.ranks
@@ -237,3 +238,40 @@ def climbs_with_a_quantized_input():
 def test_inputs_that_cannot_be_compared_count_as_the_same():
     results = run_ranks(1, climbs_with_a_quantized_input)
     assert only_culprit(results).rank == 0 and "failed" not in results.log
+
+
+def climbs_on_one_rank():
+    model = ddp_sentinel.wrap(parallel(Net(), "ddp"), spikes="skip")
+    optimizer, weights = torch.optim.SGD(model.parameters(), 0.01), list(model.parameters())
+    for step, (x, y) in enumerate(points(steps=STEPS)):
+        before = [weight.detach().clone() for weight in weights]
+        (loss := F.mse_loss(model(x), y) * (1e6 if (rank(), step) == (1, BAD_STEP) else 1)).backward()
+        for weight in weights if loss < 100 else ():
+            weight.data.add_(1e-3 * weight.grad.sign())
+        optimizer.zero_grad()
+        F.mse_loss(model(x), y).backward()
+        torch._foreach_copy_([weight.data for weight in weights], before)
+        optimizer.step()
+        optimizer.zero_grad()
+    return digest(weights), ddp_sentinel.of(model).step
+
+
+def test_the_ranks_agree_on_a_second_pass_that_only_one_has_moved_its_weights_for():
+    first, second = run_ranks(2, climbs_on_one_rank)
+    assert first == second and first[1] == STEPS
+
+
+def with_gathered_weights(wrap, leave_out):
+    """Under SHARD_GRAD_OP the modules hold views of the whole weights when backward starts."""
+    model = wrap(parallel(Net(), "fsdp1", sharding_strategy=ShardingStrategy.SHARD_GRAD_OP, use_orig_params=True))
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    for step, (x, y) in enumerate(list(batches_of_two({(1, 2, 0): NAN}, has_loader=True, steps=5))):
+        optimizer.zero_grad()
+        accumulate(model, x, y)
+        if step != 2:
+            optimizer.step()
+    return list(model.parameters())
+
+
+def test_weights_that_fsdp_has_gathered_have_not_been_moved():
+    assert run_ranks(2, twice, with_gathered_weights) == [True, True]

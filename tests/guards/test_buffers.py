@@ -15,7 +15,9 @@ from tests.support.jobs import (
     Net,
     assert_same_bits,
     indices,
+    parallel,
 )
+from tests.support.loops import fit, points
 from tests.support.ranks import run_ranks
 
 pytestmark = pytest.mark.ranks
@@ -77,3 +79,16 @@ def test_a_buffer_that_goes_bad_alone():
     result = assert_same_bits(2, only_a_buffer_goes_bad, leave_out=[2])[0]
     assert (result.culprit.rank, result.culprit.buffers, indices(result.culprit)) == (1, ["middle.power"], [BAD])
     assert result.finite
+
+
+def beside_a_scripted_module(scripts_the_norm):
+    norm = torch.jit.script(nn.BatchNorm1d(10)) if scripts_the_norm else nn.BatchNorm1d(10)
+    model = ddp_sentinel.wrap(parallel(Net(nn.Sequential(norm, torch.jit.script(nn.Tanh()))), "ddp"))
+    fit(model, points(NAN, guilty=0))
+    return bool(norm.running_mean.isfinite().all()), int(norm.num_batches_tracked)
+
+
+@pytest.mark.parametrize("scripts_the_norm", [False, True])
+def test_a_skip_puts_back_the_buffers_of_a_model_with_scripted_parts(scripts_the_norm):
+    results = run_ranks(2, beside_a_scripted_module, scripts_the_norm)
+    assert results == [(True, 4)] * 2 and "failed" not in results.log, results.log

@@ -5,8 +5,10 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 
 import ddp_sentinel
+from ddp_sentinel.probes.buffers import SMALL
 from tests.support.jobs import NAN, ROWS, Net, parallel
 from tests.support.loops import fit, points, twice
 from tests.support.ranks import run_ranks
@@ -26,15 +28,43 @@ class GrowsItsCache(Net):
         return super().forward(self.mask[: len(x), : len(x)].softmax(1) @ x)
 
 
-def with_a_longer_bad_batch(wrap, leave_out):
-    model = wrap(parallel(GrowsItsCache(), "ddp", broadcast_buffers=False))
+class GrowsItsChild(Net):
+    def __init__(self):
+        super().__init__()
+        self.length, self.child = 0, nn.Module()
+        self.child.register_buffer("positions", torch.empty(0, 1))
+
+    def forward(self, x):
+        if len(x) > self.length:
+            self.length, self.child.positions = len(x), torch.arange(len(x))[:, None] / 8
+        return super().forward(x + self.child.positions[: len(x)])
+
+
+class GrowsALargeBufferToo(Net):
+    def __init__(self):
+        super().__init__()
+        self.build(2)
+
+    def build(self, length):
+        self.register_buffer("mask", torch.ones(length, SMALL, dtype=torch.bool))
+        self.register_buffer("positions", torch.arange(length)[:, None] / 8)
+
+    def forward(self, x):
+        if len(x) > len(self.mask):
+            self.build(len(x))
+        return super().forward(x + self.positions[: len(x)])
+
+
+def with_a_longer_bad_batch(wrap, leave_out, kind):
+    model = wrap(parallel(kind(), "ddp", broadcast_buffers=False))
     batches = [(x[:2], y[:2]) if step < 2 else (x, y) for step, (x, y) in enumerate(points(NAN))]
     fit(model, batches, leave_out=leave_out)
     return list(model.parameters())
 
 
-def test_a_cache_that_has_grown_in_a_skipped_step_keeps_its_size():
-    assert run_ranks(2, twice, with_a_longer_bad_batch) == [True, True]
+@pytest.mark.parametrize("kind", [GrowsItsCache, GrowsItsChild, GrowsALargeBufferToo])
+def test_a_cache_that_has_grown_in_a_skipped_step_keeps_its_size(kind):
+    assert run_ranks(2, twice, with_a_longer_bad_batch, kind) == [True, True]
 
 
 class KeepsABank(Net):
