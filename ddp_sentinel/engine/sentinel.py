@@ -515,7 +515,7 @@ class Sentinel:
     def _undo_side_effects(self, step: StepState) -> None:
         """Put back what the step changed besides the weights."""
         if step.skip or self.options.policy != "observe":
-            self._probe.buffers.restore(only_non_finite=not step.skip)
+            self._probe.buffers.restore(only_non_finite=not step.skip, after_incident=bool(step.skip))
             self._probe.forget_bad_step()
 
     # Checkpoints.

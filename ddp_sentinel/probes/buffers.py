@@ -60,6 +60,7 @@ class _Group(NamedTuple):
 
 class BufferSnapshot:
     def __init__(self) -> None:
+        self.are_broadcast = False
         self._steps = 0
         self._reviewed_at = -1
         self._groups: list[_Group] = []
@@ -158,8 +159,9 @@ class BufferSnapshot:
         new_inf = not self._holds_inf.get(slot.name) and now.isposinf().sum() > before.isposinf().sum()
         return bool(new_inf or now.isnan().sum() > before.isnan().sum())
 
-    def restore(self, *, only_non_finite: bool = False) -> None:
-        for slot, tensor, before in self._to_restore(only_non_finite):
+    def restore(self, *, only_non_finite: bool = False, after_incident: bool = True) -> None:
+        """`only_non_finite` may differ between ranks, and `after_incident` may not."""
+        for slot, tensor, before in self._to_restore(only_non_finite, after_incident):
             slot.owner[slot.key] = tensor
             # Through `.data`, since a graph that is still alive may have saved this very version.
             if tensor.shape == before.shape:
@@ -167,7 +169,7 @@ class BufferSnapshot:
             else:
                 tensor.data = before.clone()
 
-    def _to_restore(self, only_non_finite: bool) -> Iterator[tuple[BufferSlot, Tensor, Tensor]]:
+    def _to_restore(self, only_non_finite: bool, after_incident: bool) -> Iterator[tuple[BufferSlot, Tensor, Tensor]]:
         """A module's buffers that have changed their shape go back together or not at all, so that they still fit."""
         reshaped: dict[int, list[tuple[BufferSlot, Tensor, Tensor]]] = {}
 
@@ -180,8 +182,12 @@ class BufferSnapshot:
             elif is_due(slot, before):
                 yield slot, tensor, before
         for key, saved in reshaped.items():
-            goes_back = self.went_bad if self._lengths.may_have_changed(key) else is_due
-            if any(goes_back(slot, before) for slot, _, before in saved):
+            may_be_cache = self._lengths.may_have_changed(key)
+            if self.are_broadcast:  # A broadcast aborts on unequal shapes, so this rank's values must not decide.
+                goes_back = after_incident and not may_be_cache
+            else:
+                goes_back = any((self.went_bad if may_be_cache else is_due)(slot, before) for slot, _, before in saved)
+            if goes_back:
                 yield from saved
 
 

@@ -155,6 +155,7 @@ class DdpProbe(Probe):
         self._armed = self._unsynced_forward = self._expects_backward = False
         self._marks: list[int] | None = None
         self._compressed: bool | None = None
+        self.buffers.are_broadcast = model.broadcast_buffers and model.process_group.size() > 1
         ignored = model.parameters_to_ignore
         # DDP reduces only what needed a gradient when it was built.
         self._reduced = {id(p) for name, p in self.module.named_parameters() if p.requires_grad and name not in ignored}

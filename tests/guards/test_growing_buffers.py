@@ -9,8 +9,8 @@ from torch import nn
 
 import ddp_sentinel
 from ddp_sentinel.probes.buffers import SMALL
-from tests.support.jobs import NAN, ROWS, Net, parallel
-from tests.support.loops import fit, points, twice
+from tests.support.jobs import NAN, ROWS, Net, parallel, rank
+from tests.support.loops import fit, only_culprit, points, twice
 from tests.support.ranks import run_ranks
 
 pytestmark = pytest.mark.ranks
@@ -80,8 +80,8 @@ class KeepsABank(Net):
         return super().forward(x - self.keys[self.labels == 0].mean(0))
 
 
-def with_a_bank(bad, broadcasts, counts=False, scaled=False):
-    model = ddp_sentinel.wrap(parallel(KeepsABank(counts), "ddp", broadcast_buffers=broadcasts))
+def with_a_bank(bad, broadcasts, counts=False, scaled=False, policy="skip"):
+    model = ddp_sentinel.wrap(parallel(KeepsABank(counts), "ddp", broadcast_buffers=broadcasts), policy=policy)
     optimizer, scaler = torch.optim.SGD(model.parameters(), 0.01), torch.amp.GradScaler("cpu", 2.0, enabled=scaled)
     for x, y in points(bad):
         optimizer.zero_grad()
@@ -102,3 +102,41 @@ def test_a_bank_loses_the_skipped_step_on_every_rank(bad, broadcasts, scaled):
 def test_buffers_that_may_be_a_cache_go_back_together_if_one_holds_a_nan():
     kept, put_back = run_ranks(2, with_a_bank, NAN, False, True)
     assert kept == (1 + 5 * ROWS, 1 + 5 * ROWS, True) and put_back == (1 + 4 * ROWS, 1 + 4 * ROWS, True)
+
+
+@pytest.mark.parametrize(
+    ("counts", "scaled", "policy", "steps_kept"),
+    [(True, False, "skip", 5), (True, True, "skip", 5), (True, False, "drop", 5), (False, False, "drop", 4)],
+)
+def test_a_bank_that_is_broadcast_keeps_one_shape_on_all_ranks(counts, scaled, policy, steps_kept):
+    results = run_ranks(2, with_a_bank, NAN, True, counts, scaled, policy)
+    assert results == [(1 + steps_kept * ROWS, 1 + steps_kept * ROWS, True)] * 2
+    assert only_culprit(results, action="dropped" if policy == "drop" else "skipped").rank == 1
+
+
+class LogsItsPeaks(Net):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("peaks", torch.zeros(1))
+
+    def forward(self, x):
+        self.peaks = torch.cat([self.peaks, (x.abs().max()[None] * 1e6 ** rank()).half().float()])
+        return super().forward(x)
+
+
+def backs_off_with_a_log(wrap, leave_out):
+    model = wrap(parallel(LogsItsPeaks(), "ddp"))
+    optimizer, scaler = torch.optim.SGD(model.parameters(), 0.01), torch.amp.GradScaler("cpu", 2.0**20)
+    for x, y in points():
+        optimizer.zero_grad()
+        with torch.autocast("cpu", torch.float16):
+            loss = F.mse_loss(model(x), y)
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert scaler.get_scale() < 2.0**20
+    return [*model.parameters(), model.module.peaks]
+
+
+def test_a_back_off_leaves_a_broadcast_buffer_its_shape_though_one_rank_has_written_inf():
+    assert run_ranks(2, twice, backs_off_with_a_log) == [True, True]
