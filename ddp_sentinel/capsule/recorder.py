@@ -193,8 +193,9 @@ class CapsuleRecorder(TorchDispatchMode):
             name = self._names.get(id(tensor))
             if name is not None and not is_wrapper(type(tensor)):
                 self._transcript.name(tensor, name)
-            trained = isinstance(tensor, torch.nn.Parameter) and tensor.requires_grad and tensor.is_leaf
-            if trained and id(tensor) not in self._watched:
+            # Those of a module from `torch.jit.load` are plain tensors.
+            is_parameter = name is not None or isinstance(tensor, torch.nn.Parameter)
+            if is_parameter and tensor.requires_grad and tensor.is_leaf and id(tensor) not in self._watched:
                 label = name or f"a parameter of shape {list(tensor.shape)}"
                 hook = functools.partial(self._on_gradient, len(self._watched), label)
                 self._watched[id(tensor)] = tensor, tensor.register_hook(hook)

@@ -43,8 +43,9 @@ class ModelHooks:
 
         attachments.hook(model, model.register_forward_pre_hook(self.before, prepend=True, with_kwargs=True), patches)
         attachments.hook(model, model.register_forward_hook(self.after, with_kwargs=True, always_call=True), patches)
-        attachments.hook(module, module.register_state_dict_pre_hook(before_save), patches)
-        attachments.hook(module, module.register_load_state_dict_post_hook(after_load), patches)
+        # A scripted module refuses these two methods, though its `state_dict` runs the hooks.
+        attachments.hook(module, nn.Module.register_state_dict_pre_hook(module, before_save), patches)
+        attachments.hook(module, nn.Module.register_load_state_dict_post_hook(module, after_load), patches)
         sentinel._probe.call_when_joined(sentinel._mirror_step)
         sentinel._probe.follow(LibrarySteps(sentinel, recording))
 

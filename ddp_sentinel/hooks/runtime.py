@@ -58,7 +58,11 @@ class Runtime:
             self._scalers = ScalerHooks(gate, self.patches)
             self.exits = ExitHooks(self.recording, self.sentinels, self.patches)
         sentinel = Sentinel(probe, options, self.recording, self.probes, self._close)
-        ModelHooks(sentinel, self.recording, self.exits)
+        try:
+            ModelHooks(sentinel, self.recording, self.exits)
+        except BaseException:
+            probe.close()  # Half of the hooks would go on running for a sentinel that nothing knows.
+            raise
         self._sentinels = [weakref.ref(other) for other in (*self.sentinels(), sentinel)]
         self.recording.recorder.thread = threading.get_ident()
         return sentinel

@@ -101,13 +101,11 @@ class Fsdp1Probe(Probe):
         return [unit._handle.flat_param for _, unit in self.units if unit._handle]
 
     def shards(self) -> Iterator[Shard]:
-        managed: set[int] = set()
         for prefix, unit in self.units:
             if not unit._handle:
                 continue
             flat = unit._handle.flat_param
             originals = flat._params or [None] * len(flat._fqns)
-            managed.update(map(id, (flat, *originals)))
             weights = getattr(flat, "_local_shard", flat).detach()
             for name, place, original in zip(flat._fqns, flat._shard_param_infos, originals, strict=True):
                 start = place.offset_in_shard or 0
@@ -115,10 +113,14 @@ class Fsdp1Probe(Probe):
                 gradient = functools.partial(_gradient_in, flat, weights.shape, span)
                 holder, within = (flat, span) if original is None else (original, None)
                 yield Shard(plain_name(prefix, name), weights[span], gradient, holder, within)
+        yield from (shard_of(name, parameter) for name, parameter in self._ignored())
+
+    def _ignored(self) -> Iterator[tuple[str, Tensor]]:
+        managed = {id(tensor) for flat in self.gradient_holders() for tensor in (flat, *(flat._params or ()))}
         for name, parameter in torch.nn.Module.named_parameters(self.model):
             # Between forward and backward the modules may hold views of the gathered weights, as plain tensors.
             if id(parameter) not in managed and isinstance(parameter, torch.nn.Parameter):
-                yield shard_of(plain_name(name), parameter)
+                yield plain_name(name), parameter
 
     def parameter_count(self) -> int:
         flats = self.gradient_holders()
@@ -151,7 +153,7 @@ class Fsdp1Probe(Probe):
     def isolated(self, models: IsolatedModels, *, fp32: bool) -> Iterator[None]:
         flats = self.gradient_holders()
         holders = {id(tensor): tensor for tensor in (*flats, *self.parameters())}
-        models.leaves += [("", flat) for flat in flats]
+        models.leaves += [*(("", flat) for flat in flats), *self._ignored()]
         models.labels |= {id(flat): f"FSDP's flat parameter that starts with {flat._fqns[0]}" for flat in flats}
         models.stand_ins |= holders
         with Patches() as patches:
