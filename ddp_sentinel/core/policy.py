@@ -58,6 +58,10 @@ class Inspection(NamedTuple):
     bad_before: bool = False
     """An earlier backward of this step has spread bad gradients to every rank."""
     backoff_needs_no_replay: bool = False
+    spoiled_weights: bool = False
+    """The loop has made the weights non-finite inside this step, so later losses say nothing."""
+    bad_loss_of_its_own: bool = False
+    """A loss is non-finite, and such weights do not explain it."""
 
 
 class Decision(NamedTuple):
@@ -96,7 +100,8 @@ def true_norm(norm: float, agreed: StepStats, inspection: Inspection, ranks: int
 
 def classify(agreed: StepStats, inspection: Inspection, min_scale: float, ranks: int) -> str | None:
     """The gravest thing that is wrong with this backward."""
-    bad_loss, norm = not math.isfinite(agreed.loss), true_norm(agreed.norm, agreed, inspection, ranks)
+    bad_loss = inspection.bad_loss_of_its_own if inspection.spoiled_weights else not math.isfinite(agreed.loss)
+    norm = true_norm(agreed.norm, agreed, inspection, ranks)
     finding: str | None
     if not bad_loss and not inspection.bad_gradients:
         finding = "overflow" if norm >= NORM_LIMIT else "spike" if is_spike(agreed, norm, agreed.loss) else None

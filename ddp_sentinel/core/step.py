@@ -54,6 +54,8 @@ class StepState:
     skip_is_fresh: bool = False
     """The latest backward is one of this step, and no other has started since."""
     bad_gradients: bool = False
+    spoiled_weights: bool = False
+    """As in `Inspection`."""
     was_refused: bool = False
     """The library that runs the update has left it out by itself."""
     overflowed: bool = False
@@ -123,6 +125,7 @@ class StepState:
         """Return whether the finding is news."""
         if inspection.bad_gradients and not self.bad_gradients:
             self.bad_gradients, self.overflowed = True, self.scale > 0 and not math.isfinite(stats.own.norm)
+        self.spoiled_weights = inspection.spoiled_weights
         self.awaits_repeat &= finding is None  # A guard may find the fault again, as in a buffer.
         if is_news := policy.is_news(finding, inspection):
             self.finding = finding

@@ -154,7 +154,9 @@ def _read_evidence(case: Case, culprit: Culprit) -> None:
         for micro in bad_losses or micros:
             if samples := micro.identity().bad_samples(usual):
                 culprit.micro_batch = micro.index if not culprit.samples and not bad_losses else culprit.micro_batch
-                culprit.stage, culprit.samples = "input", culprit.samples + samples
+                # A second pass over a batch finds its samples again.
+                culprit.samples += [one for one in samples if one.index is None or one not in culprit.samples]
+                culprit.stage = "input"
 
 
 def _read_located(case: Case, culprit: Culprit, fault: Fault, rows: GuiltyRows) -> None:

@@ -13,14 +13,28 @@ from ddp_sentinel.core.policy import Decision, Inspection
 from ddp_sentinel.core.records import Finding, RankReport
 from ddp_sentinel.core.recovery import is_cured_by_rollback
 from ddp_sentinel.core.stats import ReducedStats
+from ddp_sentinel.core.step import StepState
 from ddp_sentinel.diagnosis.case import StepContext
 from ddp_sentinel.diagnosis.conclude import reason_to_decline
 from ddp_sentinel.guards.base import Guard
+from ddp_sentinel.guards.weights import WeightGuard
 from ddp_sentinel.incident import Incident
 from ddp_sentinel.probes.base import Probe
 from ddp_sentinel.report.publisher import new_token, run_name
 
 _HISTORY_NUMBERS = 1 << 16
+_SPOILED = "the loop has made the weights non-finite inside the step, so those that failed are gone"
+
+
+def with_spoiled_weights(known: Inspection, weights: WeightGuard, step: StepState, stats: ReducedStats) -> Inspection:
+    """Complete `known` with whether the loop's own write to the weights explains this rank's loss."""
+    known = known._replace(bad_loss_of_its_own=not math.isfinite(stats.own.loss))
+    with console.best_effort("checking the weights"):
+        before = [] if step.spoiled_weights else None if step.skip else weights.spoiled_in_step(stats)
+        if before is not None:
+            has_bad_loss = any(micro.has_bad_loss() for micro in before)
+            return known._replace(spoiled_weights=True, bad_loss_of_its_own=has_bad_loss, backoff_needs_no_replay=True)
+    return known
 
 
 def inspect(probe: Probe, guards: Sequence[Guard], stats: ReducedStats, known: Inspection, min_scale: float) -> Finding:
@@ -78,9 +92,8 @@ def rank_report(
             fields, conventions = fields | identity.bad_fields(), conventions | identity.conventions()
         report = report._replace(conventions=tuple(sorted(name for name in conventions if len(name) <= 80)[:8]))
         report = report._replace(bad_fields=tuple(sorted(name[:80] for name in fields)[:8]))
-        report = report._replace(
-            declines_replay=reason_to_decline(context, finding.name, _likely(report, finding), fault)
-        )
+        reason = reason_to_decline(context, finding.name, _likely(report, finding), fault)
+        report = report._replace(declines_replay=reason or (_SPOILED if inspection.spoiled_weights else None))
     return report
 
 

@@ -56,11 +56,11 @@ class Passes:
 
         Runs a collective, since the weights may have moved on some ranks only.
         """
-        if self._probe.may_be_joined():  # A rank that has no inputs left never comes to the update.
-            return False
         has_moved = False
         with console.best_effort("comparing the weights"):
             has_moved = bool(self._displaced and self._displaced.changed())
+        if self._probe.may_be_joined():  # A rank that has no inputs left never comes to the update.
+            return has_moved
         return bool(self._probe.collectives.all_reduce_max(has_moved)[0])
 
     def _checksums(self) -> Checksums:

@@ -290,7 +290,8 @@ class Sentinel:
             self._announce()
         if (sync := measurement.sync).is_micro_batch:
             backward.loss = backward.loss if sync.loss is None else sync.loss
-            self._forwards.add_micro_batch(self._current.end_backward(), backward)
+            version = 0 if sync.reduced else self._weights.version()
+            self._forwards.add_micro_batch(self._current.end_backward(), backward, version)
         if not sync.reduced:
             return None
         all_reduce = measurement.all_reduce or measurement.start_all_reduce()
@@ -350,8 +351,10 @@ class Sentinel:
             bad_before=step.bad_gradients,
             backoff_needs_no_replay=self._vitals.scales.explains_overflow() or not may_replay,
         )
+        known = inspection.with_spoiled_weights(known, self._weights, step, stats)
         # Inside a bad step the loop may have moved the weights itself, and may yet move them back.
-        guards = [guard for guard in self._guards if not (step.skip and guard is self._weights)]
+        may_go_back = step.skip or known.spoiled_weights
+        guards = [guard for guard in self._guards if not (may_go_back and guard is self._weights)]
         finding = inspection.inspect(self._probe, guards, stats, known, self.options.min_scale)
         is_news = step.inspect(stats, finding.inspection, finding.name or None)
         is_routine = finding.name == policy.BACKOFF and finding.inspection.backoff_needs_no_replay
@@ -507,6 +510,7 @@ class Sentinel:
         with console.best_effort("closing the step"):
             counters.current.heartbeat_time = time.time()
             self._probe.buffers.end_step()
+            self._weights.step_closes()
             for guard in () if step.is_skipped else self._guards:
                 guard.after_update(self.step, step)
             self._vitals.close_step(self.step, step, self.options.spike_sigma)

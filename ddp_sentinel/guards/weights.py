@@ -17,6 +17,7 @@ from ddp_sentinel.core.step import StepState
 from ddp_sentinel.guards.base import Guard
 from ddp_sentinel.probes.base import Shard
 from ddp_sentinel.probes.buffers import slots_of
+from ddp_sentinel.recording.micro_batches import MicroBatch
 from ddp_sentinel.replay.operands import rows_of
 
 SCAN_EVERY = 100
@@ -40,6 +41,10 @@ class WeightGuard(Guard):
         """The count of updates at the last scan that was clean."""
         self._versions: tuple[list[Tensor], list[int]] = [], []
         """The parameters after the last update, and their versions then."""
+        self._finite_in: int | None = None
+        """The step at whose bad backward the weights were finite, if no update has run since."""
+        self._awaits_return = False
+        """The loop has made them non-finite inside a step, and they have not been seen finite since."""
         self._accepted: dict[str, int] = {}
         """How many non-finite values a tensor held during a clean step: those are there on purpose."""
         self.probe.patches.on_undo(self._forget_versions)
@@ -52,12 +57,12 @@ class WeightGuard(Guard):
 
     def note_load(self) -> None:
         self.due, self._updates, self._unscanned_updates, self._checked_for_saving = True, 0, 0, 0
-        self._clean_at = 0
+        self._clean_at, self._finite_in = 0, None
 
     def after_update(self, number: int, step: StepState) -> None:
         self._updates += 1
         self._unscanned_updates += 1
-        self._last_update_step = number
+        self._last_update_step, self._finite_in = number, None
         routine = self._updates <= _FIRST_UPDATES or self._unscanned_updates >= SCAN_EVERY
         self.due |= routine or step.has_incident or step.agreed_norm >= self._risky_norm
         if not self.probe.sharded:
@@ -79,9 +84,40 @@ class WeightGuard(Guard):
         if math.isfinite(stats.agreed.norm + stats.agreed.loss):
             return None if math.isfinite(stats.agreed.signals[self.finding]) else self.find(step_is_bad=False)
         # An optimizer inside backward has already applied this very step's bad gradients.
-        if self.updates.run_in_backward() or (norm := self.state_norm()) is None or math.isfinite(norm.item()):
+        if self.updates.run_in_backward():
             return None
-        return self.find(step_is_bad=True)
+        if (fault := self._scan_bad_step()) is None:
+            self._finite_in, self._awaits_return = int(stats.agreed.step), False
+        return fault
+
+    def _scan_bad_step(self) -> Fault | None:
+        norm = self.state_norm()
+        return None if norm is None or math.isfinite(norm.item()) else self.find(step_is_bad=True)
+
+    def version(self) -> int:
+        """It rises with each write to the weights, but for one through `.data` or to a shard."""
+        return 0 if self.probe.sharded else sum([parameter._version for parameter in self.probe.parameters()])
+
+    def spoiled_in_step(self, stats: ReducedStats) -> list[MicroBatch] | None:
+        """If the loop has added bad gradients to the weights, as SAM does: the unchecked micro-batches before that.
+
+        It may yet put the weights back, so the verdict on them waits for the next step. Syncs with the device.
+        """
+        if math.isfinite(stats.own.loss) or self._awaits_return or self.updates.run_in_backward():
+            return None
+        earlier = self.forwards.unchecked[:-1]
+        before = [micro for micro in earlier if micro.weights_version == earlier[0].weights_version]
+        follows_backoff = stats.agreed.scale > 0 and self._finite_in == stats.agreed.step
+        if not follows_backoff and (not before or before[0].weights_version == self.version()):
+            return None
+        if self._scan_bad_step() is None:
+            return None
+        self.due = self._awaits_return = True
+        self._checked_for_saving = -1
+        return [] if follows_backoff else before
+
+    def step_closes(self) -> None:
+        self._awaits_return = self._awaits_return and self._scan_bad_step() is not None
 
     def before_saving(self) -> Fault | None:
         """One read and one sync. Before the first update the weights may still await their checkpoint.
@@ -198,7 +234,10 @@ class WeightGuard(Guard):
         unscanned = [
             shard for shard in shards if self._was_last_written_by_update(shard) and self._clean_at < self._updates
         ]
-        if not self._updates:
+        if shards and self._finite_in is not None:
+            reason += f", which the loop has written since the bad backward of step {self._finite_in}"
+            advice = "resume from the last checkpoint; put perturbed weights back from a copy, and not by subtraction"
+        elif not self._updates:
             reason += ", and no update has run since they were made or loaded"
         elif not unscanned:
             reason += ", and no update made them"
@@ -245,7 +284,9 @@ class WeightGuard(Guard):
 
     def _was_last_written_by_update(self, shard: Shard) -> bool:
         parameter = shard.parameter
-        written_since = any(p is parameter and p._version != then for p, then in zip(*self._versions, strict=True))
+        written_since = self._finite_in is not None or any(
+            p is parameter and p._version != then for p, then in zip(*self._versions, strict=True)
+        )
         return parameter.requires_grad and not written_since and bool(self._updates and self._groups_of(shard))
 
     def _update_could_make(self, shard: Shard, bad_moments: bool) -> bool:

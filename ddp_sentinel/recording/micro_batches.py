@@ -34,6 +34,8 @@ class MicroBatch:
     index: int
     backward: BackwardRoots
     data: list[ForwardData]
+    weights_version: int = 0
+    """Noted only after a backward that does not reduce."""
 
     def batches(self) -> tuple[Batch, ...]:
         """The batches that its loss was computed from, where that is established."""

@@ -261,6 +261,32 @@ def test_the_ranks_agree_on_a_second_pass_that_only_one_has_moved_its_weights_fo
     assert first == second and first[1] == STEPS
 
 
+def climbs_under_join(where):
+    model = ddp_sentinel.wrap(parallel(Net(), "ddp"), spikes="skip")
+    optimizer, weights, unmoved = torch.optim.SGD(model.parameters(), 0.01), list(model.parameters()), []
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(model.join())
+        if where == "after":
+            stack.close()
+        for step, (x, y) in enumerate(points(steps=STEPS - 4 * (where == "uneven" and rank() == 0))):
+            before = [weight.detach().clone() for weight in weights]
+            (F.mse_loss(model(x), y) * (1e6 if (rank(), step) == (1, BAD_STEP) else 1)).backward()
+            torch._foreach_add_([weight.data for weight in weights], [1e-3 * weight.grad.sign() for weight in weights])
+            optimizer.zero_grad()
+            F.mse_loss(model(x), y).backward()
+            torch._foreach_copy_([weight.data for weight in weights], before)
+            optimizer.step()
+            optimizer.zero_grad()
+            unmoved += [step] * (digest(weights) == digest(before))
+    return unmoved, ddp_sentinel.of(model).step
+
+
+@pytest.mark.parametrize("where", ["even", "uneven", "after"])
+def test_a_sound_second_pass_stays_in_its_skipped_step_under_join(where):
+    results = run_ranks(2, climbs_under_join, where)
+    assert results[1] == ([BAD_STEP], STEPS) and only_culprit(results, BAD_STEP).rank == 1
+
+
 def with_gathered_weights(wrap, leave_out):
     """Under SHARD_GRAD_OP the modules hold views of the whole weights when backward starts."""
     model = wrap(parallel(Net(), "fsdp1", sharding_strategy=ShardingStrategy.SHARD_GRAD_OP, use_orig_params=True))
