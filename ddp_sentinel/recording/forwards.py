@@ -144,8 +144,8 @@ class ForwardLog:
         """The scalars with a gradient that the model returned, and those that the loop computed since."""
         return [local(scalar) for scalar in (*forward.scalars, *self.recording.recorder.tape.scalars)]
 
-    def add_micro_batch(self, index: int, backward: BackwardRoots, weights_version: int) -> None:
-        self.unchecked.append(MicroBatch(index, backward, [forward.data for forward in self.pending], weights_version))
+    def add_micro_batch(self, index: int, backward: BackwardRoots) -> None:
+        self.unchecked.append(MicroBatch(index, backward, [forward.data for forward in self.pending]))
         self.trained_sites.update([forward.site for forward in self.pending])
         self.pending = []
         if len(self.unchecked) > MAX_MICRO_BATCHES:

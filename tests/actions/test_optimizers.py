@@ -47,7 +47,7 @@ LEFT_OUT = {
     "pytorch_optimizer.CPUOffloadOptimizer": "it needs a GPU",
     "pytorch_optimizer.DeMo": "it needs einops, which the tests do not install",
 }
-SHARPNESS_AWARE = {f"pytorch_optimizer.{name}" for name in ("SAM", "BSAM", "FriendlySAM", "LookSAM")}
+SHARPNESS_AWARE = {f"pytorch_optimizer.{name}" for name in ("SAM", "BSAM", "FriendlySAM", "LookSAM", "SSAM")}
 """These want one backward before `step`, and a closure for the second."""
 NEED_A_CLOSURE = {
     *SHARPNESS_AWARE,
