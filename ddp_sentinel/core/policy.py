@@ -9,6 +9,7 @@ from ddp_sentinel.core.stats import NORM_LIMIT, StepStats
 ACTIONS = ("observed", "skipped", "rolled_back", "halted")
 BACKOFF, BUFFERS, OUTSIDE, STATE, DESYNC = "backoff", "buffers", "outside", "state", "desync"
 DRIFT = "drift"
+SPOILED_WEIGHTS = "the loop has written to the weights inside the step, and they are non-finite"
 
 
 class Rule(NamedTuple):

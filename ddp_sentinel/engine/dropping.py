@@ -87,6 +87,8 @@ class Dropping:
         own, rank, refusal = finding.stats.own, self._probe.collectives.rank, "the sentinel failed"
         with console.best_effort("dropping micro-batches"):
             refusal = self._obstacle(context, roots, models) or ""
+        if finding.inspection.spoiled_weights:
+            refusal = policy.SPOILED_WEIGHTS
         is_bad_here = not math.isfinite(own.norm + own.loss) or bool(finding.faults.keys() - {policy.DESYNC})
         is_culprit = any(culprit.rank == rank for culprit in incident.culprits)
         bad_step = drop.BadStep(

@@ -23,7 +23,6 @@ from ddp_sentinel.probes.base import Probe
 from ddp_sentinel.report.publisher import new_token, run_name
 
 _HISTORY_NUMBERS = 1 << 16
-_SPOILED = "the loop has made the weights non-finite inside the step, so those that failed are gone"
 
 
 def with_spoiled_weights(known: Inspection, weights: WeightGuard, step: StepState, stats: ReducedStats) -> Inspection:
@@ -93,7 +92,9 @@ def rank_report(
         report = report._replace(conventions=tuple(sorted(name for name in conventions if len(name) <= 80)[:8]))
         report = report._replace(bad_fields=tuple(sorted(name[:80] for name in fields)[:8]))
         reason = reason_to_decline(context, finding.name, _likely(report, finding), fault)
-        report = report._replace(declines_replay=reason or (_SPOILED if inspection.spoiled_weights else None))
+        report = report._replace(
+            declines_replay=reason or (policy.SPOILED_WEIGHTS if inspection.spoiled_weights else None)
+        )
     return report
 
 

@@ -181,6 +181,8 @@ class Sentinel:
                     self._desync.forward_starts()
                 self._forwards.add_pending((args, kwargs), self._probe.forward_starts(), is_training(model))
                 self._vitals.ranges.note_autocast()
+                if self._forwards.unchecked:
+                    self._weights.before_later_forward()
         elif self._forwards.trains_unrecorded():
             with console.best_effort("noting the buffers", protects=True):
                 self._start_step()
@@ -290,8 +292,10 @@ class Sentinel:
             self._announce()
         if (sync := measurement.sync).is_micro_batch:
             backward.loss = backward.loss if sync.loss is None else sync.loss
-            version = 0 if sync.reduced else self._weights.version()
-            self._forwards.add_micro_batch(self._current.end_backward(), backward, version)
+            self._forwards.add_micro_batch(self._current.end_backward(), backward)
+            if not sync.reduced:
+                with console.best_effort("noting the weights"):
+                    self._weights.after_unchecked_backward()
         if not sync.reduced:
             return None
         all_reduce = measurement.all_reduce or measurement.start_all_reduce()

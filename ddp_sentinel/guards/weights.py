@@ -65,9 +65,7 @@ class WeightGuard(Guard):
         self._last_update_step, self._finite_in = number, None
         routine = self._updates <= _FIRST_UPDATES or self._unscanned_updates >= SCAN_EVERY
         self.due |= routine or step.has_incident or step.agreed_norm >= self._risky_norm
-        if not self.probe.sharded:
-            parameters = self.probe.parameters()
-            self._versions = parameters, [parameter._version for parameter in parameters]
+        self._versions = self._trained_versions()
 
     def signal(self) -> Tensor | None:
         if self.found:
@@ -94,9 +92,20 @@ class WeightGuard(Guard):
         norm = self.state_norm()
         return None if norm is None or math.isfinite(norm.item()) else self.find(step_is_bad=True)
 
-    def version(self) -> int:
-        """It rises with each write to the weights, but for one through `.data` or to a shard."""
-        return 0 if self.probe.sharded else sum([parameter._version for parameter in self.probe.parameters()])
+    def _trained_versions(self) -> tuple[list[Tensor], list[int]]:
+        """A version rises with each write, but for one through `.data`. Those of shards say nothing."""
+        trained = [] if self.probe.sharded else [each for each in self.probe.parameters() if each.requires_grad]
+        return trained, [parameter._version for parameter in trained]
+
+    def after_unchecked_backward(self) -> None:
+        self.forwards.unchecked[-1].weight_versions = self._trained_versions()
+
+    def before_later_forward(self) -> None:
+        """A forward may write to weights too, as an embedding with `max_norm` does. That is not the loop's write."""
+        micro = self.forwards.unchecked[-1]
+        if micro.weight_versions is not None:
+            versions, micro.weight_versions = zip(*micro.weight_versions, strict=True), None
+            micro.written_after = frozenset([id(weight) for weight, then in versions if weight._version != then])
 
     def spoiled_in_step(self, stats: ReducedStats) -> list[MicroBatch] | None:
         """If the loop has added bad gradients to the weights, as SAM does: the unchecked micro-batches before that.
@@ -105,13 +114,15 @@ class WeightGuard(Guard):
         """
         if math.isfinite(stats.own.loss) or self._awaits_return or self.updates.run_in_backward():
             return None
-        earlier = self.forwards.unchecked[:-1]
-        before = [micro for micro in earlier if micro.weights_version == earlier[0].weights_version]
+        micros = self.forwards.unchecked
+        before = next((micros[: at + 1] for at, micro in enumerate(micros) if micro.written_after), [])
         follows_backoff = stats.agreed.scale > 0 and self._finite_in == stats.agreed.step
-        if not follows_backoff and (not before or before[0].weights_version == self.version()):
+        if not (follows_backoff or before) or (fault := self._scan_bad_step()) is None:
             return None
-        if self._scan_bad_step() is None:
-            return None
+        if not follows_backoff:
+            written = {shard.name for shard in self.probe.shards() if id(shard.parameter) in before[-1].written_after}
+            if fault.stage == "optimizer" or not fault.parameters or not written.issuperset(fault.parameters):
+                return None
         self.due = self._awaits_return = True
         self._checked_for_saving = -1
         return [] if follows_backoff else before
@@ -235,8 +246,8 @@ class WeightGuard(Guard):
             shard for shard in shards if self._was_last_written_by_update(shard) and self._clean_at < self._updates
         ]
         if shards and self._finite_in is not None:
-            reason += f", which the loop has written since the bad backward of step {self._finite_in}"
-            advice = "resume from the last checkpoint; put perturbed weights back from a copy, and not by subtraction"
+            reason += f", written since the bad backward of step {self._finite_in}"
+            advice = "resume from the last checkpoint, and look at the code that writes to these weights"
         elif not self._updates:
             reason += ", and no update has run since they were made or loaded"
         elif not unscanned:

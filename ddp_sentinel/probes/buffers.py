@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -60,7 +60,7 @@ class _Group(NamedTuple):
 
 class BufferSnapshot:
     def __init__(self) -> None:
-        self.are_broadcast = False
+        self.is_broadcast: Callable[[str], bool] = lambda name: False
         self._steps = 0
         self._reviewed_at = -1
         self._groups: list[_Group] = []
@@ -183,7 +183,8 @@ class BufferSnapshot:
                 yield slot, tensor, before
         for key, saved in reshaped.items():
             may_be_cache = self._lengths.may_have_changed(key)
-            if self.are_broadcast:  # A broadcast aborts on unequal shapes, so this rank's values must not decide.
+            # A broadcast aborts on unequal shapes, so this rank's values must not decide.
+            if any(self.is_broadcast(slot.name) for slot, _, _ in saved):
                 goes_back = after_incident and not may_be_cache
             else:
                 goes_back = any((self.went_bad if may_be_cache else is_due)(slot, before) for slot, _, before in saved)

@@ -155,8 +155,9 @@ class DdpProbe(Probe):
         self._armed = self._unsynced_forward = self._expects_backward = False
         self._marks: list[int] | None = None
         self._compressed: bool | None = None
-        self.buffers.are_broadcast = model.broadcast_buffers and model.process_group.size() > 1
         ignored = model.parameters_to_ignore
+        if model.broadcast_buffers and model.process_group.size() > 1:
+            self.buffers.is_broadcast = lambda name: name not in ignored
         # DDP reduces only what needed a gradient when it was built.
         self._reduced = {id(p) for name, p in self.module.named_parameters() if p.requires_grad and name not in ignored}
         own = _hook_of(model) or (_register_hook(model, self._model) if _hook_is_usable(model) else None)

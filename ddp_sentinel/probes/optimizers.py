@@ -122,4 +122,4 @@ class UpdateTracker:
             self._weights_version = self._version()
 
     def _version(self) -> int | None:
-        return None if self._probe.sharded else sum(parameter._version for parameter in self._probe.parameters())
+        return None if self._probe.sharded else sum(p._version for p in self._probe.parameters() if p.requires_grad)

@@ -34,8 +34,10 @@ class MicroBatch:
     index: int
     backward: BackwardRoots
     data: list[ForwardData]
-    weights_version: int = 0
-    """Noted only after a backward that does not reduce."""
+    weight_versions: tuple[list[Tensor], list[int]] | None = None
+    """From a backward that does not reduce until the next forward."""
+    written_after: frozenset[int] = frozenset()
+    """The ids of the weights that the loop wrote to in that time."""
 
     def batches(self) -> tuple[Batch, ...]:
         """The batches that its loss was computed from, where that is established."""

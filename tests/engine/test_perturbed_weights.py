@@ -5,6 +5,7 @@ import contextlib
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 from torch.distributed.fsdp import ShardingStrategy
 
 import ddp_sentinel
@@ -90,3 +91,60 @@ def until_it_halts(wrapper, how):
 )
 def test_weights_that_the_loop_does_not_put_back_halt_the_next_step_and_no_update_is_blamed(wrapper, how):
     assert run_ranks(2, until_it_halts, wrapper, how) == [(3, {"state"})] * 2
+
+
+class WritesInItsForward(Net):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(8, 6, max_norm=1.0)
+
+    def forward(self, x, row):
+        return super().forward(x + self.table(torch.tensor(row)))
+
+
+def accumulate(model, before_step=lambda step: None, between=lambda: None):
+    optimizer = torch.optim.SGD([weight for weight in model.parameters() if weight.requires_grad], 0.02)
+    scaler = torch.amp.GradScaler("cpu", 4.0)
+    for step, (x, y) in enumerate(points(steps=4)):
+        before_step(step)
+        with model.no_sync():
+            scaler.scale(F.mse_loss(model(x, 0), y)).backward()
+        between()
+        scaler.scale(F.mse_loss(model(x, 5), y)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+
+
+def with_a_row_that_was_bad_before(clamps):
+    model = ddp_sentinel.wrap(parallel(net := WritesInItsForward(), "ddp"))
+
+    def poison(step):
+        if step == 3:
+            net.table.weight.detach()[5] = NAN
+
+    with pytest.raises(ddp_sentinel.TrainingHalted) as halt:
+        accumulate(model, poison, lambda: clamps and net.last.weight.detach().clamp_(-5, 5))
+    return halt.value.incident.step, halt.value.incident.culprits[0].parameters
+
+
+@pytest.mark.parametrize("clamps", [False, True])
+def test_other_writes_inside_a_step_do_not_excuse_a_bad_weight(clamps):
+    assert run_ranks(2, with_a_row_that_was_bad_before, clamps) == [(3, ["table.weight"])] * 2
+
+
+def with_a_weight_that_has_no_version(wrap, leave_out):
+    net = WritesInItsForward()
+    with torch.inference_mode():
+        net.teacher = nn.Linear(6, 6).requires_grad_(False)
+    nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(
+        net, ["teacher.weight", "teacher.bias"]
+    )
+    accumulate(wrap(parallel(net, "ddp")))
+    return list(net.parameters())
+
+
+def test_a_frozen_weight_from_inference_mode_does_no_harm():
+    results = run_ranks(2, twice, with_a_weight_that_has_no_version)
+    assert results == [True, True]
+    assert_quiet(results)

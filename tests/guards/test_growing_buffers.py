@@ -104,6 +104,17 @@ def test_buffers_that_may_be_a_cache_go_back_together_if_one_holds_a_nan():
     assert kept == (1 + 5 * ROWS, 1 + 5 * ROWS, True) and put_back == (1 + 4 * ROWS, 1 + 4 * ROWS, True)
 
 
+def with_a_bank_that_ddp_ignores():
+    net = KeepsABank(counts=True)
+    nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(net, ["keys", "labels"])
+    fit(ddp_sentinel.wrap(parallel(net, "ddp")), points(NAN))
+    return len(net.keys), bool(net.keys.isfinite().all())
+
+
+def test_a_bank_that_ddp_ignores_loses_its_nan():
+    assert run_ranks(2, with_a_bank_that_ddp_ignores) == [(1 + 5 * ROWS, True), (1 + 4 * ROWS, True)]
+
+
 @pytest.mark.parametrize(
     ("counts", "scaled", "policy", "steps_kept"),
     [(True, False, "skip", 5), (True, True, "skip", 5), (True, False, "drop", 5), (False, False, "drop", 4)],
